@@ -2,8 +2,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-FOLDERS := actors cli client gateway scheduler store
-TYPED := build/typed
 COMPILED := build/compiled
 PYTEST := $(BIN)/python -P -m pytest -n auto --dist loadfile
 
@@ -35,7 +33,7 @@ test-compiled: $(COMPILED)
 	PYTHONPATH=$(abspath $<) $(PYTEST) -o pythonpath="$< ." -m "not install and not interpreted" $(ARGS)
 
 test-install: $(DEV)
-	$(BIN)/python -m pytest -m install tests/test_install.py $(ARGS)
+	$(BIN)/python -m pytest -m install tests/system/test_install.py $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -45,26 +43,20 @@ format: $(DEV)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-# mypy and editors cannot follow package-dir, so they get the installed shape as links.
 typecheck: $(DEV)
-	@mkdir -p $(TYPED)/keepwhile
-	@for path in $(FOLDERS) keepwhile/*.py keepwhile/py.typed; do \
-		link=$(TYPED)/keepwhile/$${path##*/}; [ -L $$link ] || ln -s ../../../$$path $$link; done
-	@[ -L $(TYPED)/bench ] || ln -s ../../bench $(TYPED)/bench
-	cd $(TYPED) && $(BIN)/mypy --config-file ../../pyproject.toml $(or $(ARGS),-p keepwhile -p bench)
-	$(BIN)/mypy setup.py buildtools
+	$(BIN)/mypy $(ARGS)
 
 bench: $(COMPILED)
 	PYTHONPATH=$(abspath $<) $(BIN)/python -m bench $(ARGS)
 
 chaos differential: $(COMPILED)
-	PYTHONPATH=$(abspath $<) $(BIN)/python -m tests.$@ $(ARGS)
+	PYTHONPATH=$(abspath $<) $(BIN)/python -m tests.system.$@ $(ARGS)
 
 cluster-chaos: $(COMPILED)
-	PYTHONPATH=$(abspath $<) $(BIN)/python -m tests.hosts $(ARGS)
+	PYTHONPATH=$(abspath $<) $(BIN)/python -m tests.system.hosts $(ARGS)
 
 fuzz simulation: $(DEV)
-	$(BIN)/python -m tests.$@ $(ARGS)
+	$(BIN)/python -m tests.system.$@ $(ARGS)
 
 fuzz: $(FUZZ)
 
@@ -72,7 +64,7 @@ clean:
 	rm -rf .venv build dist *.egg-info
 
 # What `pip install .` gives. Ahead on the path, it takes the place of the editable install.
-$(COMPILED): $(DEV) $(shell find $(FOLDERS) keepwhile buildtools -type f -not -name '*.pyc')
+$(COMPILED): $(DEV) $(shell find -L keepwhile buildtools -type f -not -name '*.pyc')
 	rm -rf $@ build/lib*
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ .
 

@@ -1,4 +1,4 @@
-"""What pyproject.toml cannot say: the sub-packages, and the optional compiled build."""
+"""What pyproject.toml cannot say: the optional compiled build."""
 
 import importlib.util
 import runpy
@@ -6,10 +6,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import tomllib
 from pathlib import Path
 
-from setuptools import Extension, find_namespace_packages, setup
+from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 
@@ -35,21 +34,10 @@ class CompileIfPossible(build_ext):
         return {}
 
 
-project = tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))
-folders = project["tool"]["setuptools"]["package-dir"]
 has_compiler = runpy.run_path("buildtools/backend.py")["has_compiler"]
 compiles = importlib.util.find_spec("mypyc") is not None and has_compiler()
 
 setup(
-    # setuptools cannot find these by itself under a renaming `package-dir`.
-    packages=[
-        *folders,
-        *(
-            f"{package}.{child}"
-            for package, folder in folders.items()
-            for child in find_namespace_packages(folder)
-        ),
-    ],
     # It stands for all that mypyc makes, and marks the wheel as one for this platform.
     ext_modules=[Extension("keepwhile.hot__mypyc", [])] if compiles else [],
     cmdclass={"build_ext": CompileIfPossible},

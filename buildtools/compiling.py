@@ -15,20 +15,9 @@ from setuptools import setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent.parent
-FOLDERS = ("actors", "cli", "client", "gateway", "scheduler", "store")
 
-# What runs for every batch, declaration or connection. docs/contributing.md has the rules for them.
-HOT_MODULES = {
-    "actors": "codec link matchers nodes pipes ranges routing stores",
-    "gateway/amqp091": "channel codec connection consuming declaring deliveries publishing "
-    "scanning",
-    "gateway/core": "appends connection consumer core publisher replica routes session topology "
-    "unsettled",
-    "store": "disk keeper peers routers store",
-    "store/handlers": "consuming publishing",
-    "store/metadata": "metadata tree",
-    "store/topics": "consumer cursor data intake log subscription topic topics",
-}
+# A module asks to be compiled with this line. docs/contributing.md has the rules for those that do.
+_MARK = b"\n# Compiled by mypyc.\n"
 _MYPY_OPTIONS = [
     "--config-file=",
     "--follow-imports=silent",
@@ -53,16 +42,10 @@ class BuildOnAllCores(build_ext):
 
 
 def compile_hot_modules(work: Path, destination: Path) -> None:
-    # mypy cannot follow package-dir, so it gets a copy in the installed shape.
     shutil.copytree(ROOT / "keepwhile", work / "keepwhile", dirs_exist_ok=True)
-    for folder in FOLDERS:
-        shutil.copytree(ROOT / folder, work / "keepwhile" / folder, dirs_exist_ok=True)
     os.chdir(work)
-    paths = [
-        f"keepwhile/{folder}/{name}.py"
-        for folder, names in HOT_MODULES.items()
-        for name in names.split()
-    ]
+    modules = sorted(Path("keepwhile").rglob("*.py"))
+    paths = [str(path) for path in modules if _MARK in path.read_bytes()]
     extensions: list[Any] = mypycify(
         [*_MYPY_OPTIONS, *paths],
         opt_level="1",  # Higher levels take far longer to build.

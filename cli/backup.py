@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from keepwhile.actors.cluster import is_clustered
-from keepwhile.actors.moved import refuse_if_moved
-from keepwhile.actors.runtime import data_path
-from keepwhile.actors.settings import MIB, Settings
+from keepwhile.actors.cluster.map import is_clustered
+from keepwhile.actors.host.moved import refuse_if_moved
+from keepwhile.actors.host.runtime import data_path
+from keepwhile.actors.host.settings import MIB, Settings
 from keepwhile.cli.options import with_settings
 from keepwhile.cli.progress import progress_bar
 

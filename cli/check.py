@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
-from keepwhile.actors.cluster import is_clustered
-from keepwhile.actors.logs import one_line
-from keepwhile.actors.moved import refuse_if_moved
-from keepwhile.actors.runtime import data_path
-from keepwhile.actors.settings import Settings
+from keepwhile.actors.cluster.map import is_clustered
+from keepwhile.actors.host.logs import one_line
+from keepwhile.actors.host.moved import refuse_if_moved
+from keepwhile.actors.host.runtime import data_path
+from keepwhile.actors.host.settings import Settings
 from keepwhile.cli.options import with_settings
 from keepwhile.cli.progress import progress_bar
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from keepwhile.actors.runtime import running_processes
-from keepwhile.actors.settings import Settings
-from keepwhile.actors.settings_file import as_environment
+from keepwhile.actors.host.runtime import running_processes
+from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.host.settings_file import as_environment
 from keepwhile.cli.processes import child_command, take_startup_error
 
 _PATIENCE_SECONDS = 60

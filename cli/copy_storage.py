@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import Progress, TaskID
 
-from keepwhile.actors import runtime
-from keepwhile.actors.cluster import is_clustered
-from keepwhile.actors.moved import note_move, refuse_if_moved
-from keepwhile.actors.settings import Settings
+from keepwhile.actors.cluster.map import is_clustered
+from keepwhile.actors.host import runtime
+from keepwhile.actors.host.moved import note_move, refuse_if_moved
+from keepwhile.actors.host.settings import Settings
 from keepwhile.cli.options import with_settings
 from keepwhile.store.storage import Damaged, OutcomeUnknown, WriteFailed
 
@@ -36,7 +36,7 @@ def copy_storage(settings: Settings, url: str | None) -> None:
     The copy is verified before it is committed, and the SQLite file stays, marked as stale.
     Without URL, the setting `storage` names the database.
     """
-    from keepwhile.actors.directory import Unreachable
+    from keepwhile.actors.cluster.directory import Unreachable
     from keepwhile.store.cluster.copying import copy_to_postgres
     from keepwhile.store.storage.sqlite import FILE_NAME
 

@@ -2,8 +2,8 @@
 
 import click
 
-from keepwhile.actors import runtime
-from keepwhile.actors.settings import Settings
+from keepwhile.actors.host import runtime
+from keepwhile.actors.host.settings import Settings
 from keepwhile.gateway import addresses
 
 

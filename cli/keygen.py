@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from keepwhile.actors.curve import create_key_file, read_key_file
+from keepwhile.actors.link.curve import create_key_file, read_key_file
 
 
 @click.command()

@@ -13,9 +13,9 @@ import click
 import psutil
 import uvloop
 
-from keepwhile.actors.curve import read_key_file
-from keepwhile.actors.settings import Settings
-from keepwhile.actors.tuning import freeze_heap, tune_interpreter
+from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.host.tuning import freeze_heap, tune_interpreter
+from keepwhile.actors.link.curve import read_key_file
 from keepwhile.cli.finding import local_url
 from keepwhile.cli.options import with_settings
 from keepwhile.cli.status import broker_processes

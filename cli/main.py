@@ -8,8 +8,8 @@ from typing import NoReturn
 import click
 
 from keepwhile import __version__
-from keepwhile.actors.logs import one_line
-from keepwhile.actors.settings import StartupError
+from keepwhile.actors.host.logs import one_line
+from keepwhile.actors.host.settings import StartupError
 from keepwhile.cli.commands import COMMANDS, SECTIONS
 
 _INTERRUPTED = 130

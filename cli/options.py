@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from keepwhile.actors.settings import Settings
-from keepwhile.actors.settings_file import flag, load_settings
+from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.host.settings_file import flag, load_settings
 
 _Command = Callable[..., Any]
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import click
 
-from keepwhile.actors.runtime import tune_process
-from keepwhile.actors.settings import Settings, StartupError
+from keepwhile.actors.host.runtime import tune_process
+from keepwhile.actors.host.settings import Settings, StartupError
 from keepwhile.cli.options import with_settings
 
 # A launcher stops them in this order, so that the store outlives those who write to it.

@@ -11,7 +11,7 @@ import psutil
 from supervisor.states import RUNNING_STATES, STOPPED_STATES
 from supervisor.xmlrpc import SupervisorTransport
 
-from keepwhile.actors.settings import Settings
+from keepwhile.actors.host.settings import Settings
 from keepwhile.cli.finding import NotRunningError
 from keepwhile.cli.options import with_settings
 from keepwhile.cli.status import broker_processes

@@ -8,8 +8,8 @@ from typing import Any
 import click
 import psutil
 
-from keepwhile.actors import runtime
-from keepwhile.actors.settings import Settings
+from keepwhile.actors.host import runtime
+from keepwhile.actors.host.settings import Settings
 from keepwhile.cli.finding import NotRunningError
 from keepwhile.cli.options import with_settings
 

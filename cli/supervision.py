@@ -16,8 +16,8 @@ from supervisor.options import ServerOptions
 from supervisor.states import ProcessStates, SupervisorStates
 from supervisor.supervisord import Supervisor
 
-from keepwhile.actors.runtime import running_processes, runtime_dir
-from keepwhile.actors.settings import Settings, StartupError
+from keepwhile.actors.host.runtime import running_processes, runtime_dir
+from keepwhile.actors.host.settings import Settings, StartupError
 from keepwhile.cli.processes import ROLES, child_command, take_startup_error, wanted_processes
 
 log = logging.getLogger(__name__)

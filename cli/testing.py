@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
-from keepwhile.actors.runtime import data_path, forget_broker
-from keepwhile.actors.settings import Settings, StartupError
-from keepwhile.actors.settings_file import listening_ports, load_settings
+from keepwhile.actors.host.runtime import data_path, forget_broker
+from keepwhile.actors.host.settings import Settings, StartupError
+from keepwhile.actors.host.settings_file import listening_ports, load_settings
 from keepwhile.cli.children import BrokerError, Children
 from keepwhile.cli.processes import ROLES, wanted_processes
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import click
 
-from keepwhile.actors import runtime
-from keepwhile.actors.logs import configure_logging
-from keepwhile.actors.settings import Settings, StartupError
-from keepwhile.actors.settings_file import as_environment, listening_ports
+from keepwhile.actors.host import runtime
+from keepwhile.actors.host.logs import configure_logging
+from keepwhile.actors.host.settings import Settings, StartupError
+from keepwhile.actors.host.settings_file import as_environment, listening_ports
 from keepwhile.cli.options import with_settings
 from keepwhile.cli.supervision import supervise
 

@@ -1,8 +1,8 @@
 """Keepwhile's own client, over ZeroMQ. Only what this module exports is public."""
 
-from keepwhile.actors.curve import KeyPair, create_key_file, read_key_file
-from keepwhile.actors.native import Properties, QueueInfo
-from keepwhile.actors.vocabulary import Code, Reason, Refused, Rejection
+from keepwhile.actors.link.curve import KeyPair, create_key_file, read_key_file
+from keepwhile.actors.model.native import Properties, QueueInfo
+from keepwhile.actors.model.vocabulary import Code, Reason, Refused, Rejection
 from keepwhile.client.asynchronous import AsyncClient, AsyncConsumer
 from keepwhile.client.blocking import Client, Consumer
 from keepwhile.client.engine import ConnectionLost

@@ -10,11 +10,11 @@ from datetime import datetime
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 
-from keepwhile.actors import native
-from keepwhile.actors.batch import Messages
-from keepwhile.actors.curve import KeyPair, key_bytes, read_key_file
-from keepwhile.actors.native import Properties, QueueInfo
-from keepwhile.actors.vocabulary import QueueType, SubscriptionType
+from keepwhile.actors.link.curve import KeyPair, key_bytes, read_key_file
+from keepwhile.actors.model import native
+from keepwhile.actors.model.messages import Messages
+from keepwhile.actors.model.native import Properties, QueueInfo
+from keepwhile.actors.model.vocabulary import QueueType, SubscriptionType
 from keepwhile.client import publishing
 from keepwhile.client.engine import ConnectionLost, Engine
 from keepwhile.client.link import Link

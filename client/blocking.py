@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
-from keepwhile.actors.curve import KeyPair
+from keepwhile.actors.link.curve import KeyPair
 from keepwhile.client.asynchronous import DEFAULT_ADDRESS, AsyncClient, AsyncConsumer
 from keepwhile.client.engine import ConnectionLost
 from keepwhile.client.messages import Batch, Message

@@ -16,8 +16,8 @@ from typing import Any, get_args
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from keepwhile.actors import native
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model import native
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.client.messages import Inbox
 from keepwhile.client.topology import Declarations
 

@@ -7,7 +7,7 @@ from collections import Counter
 from itertools import accumulate, chain, cycle
 from operator import add
 
-from keepwhile.actors.ranges import RangeSet
+from keepwhile.actors.model.ranges import RangeSet
 
 # A body is its id (the number of its stream, then its place there) and one of many random fillers.
 ID_BYTES = 8

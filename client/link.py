@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from keepwhile.actors import native
-from keepwhile.actors.curve import KeyPair
+from keepwhile.actors.link.curve import KeyPair
+from keepwhile.actors.model import native
 from keepwhile.client.engine import Call, ConnectionLost, Engine, State
 from keepwhile.client.messages import Inbox
 from keepwhile.client.wire import Wire

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import msgpack
 
-from keepwhile.actors.native import Consume, Properties, Run, Settle, Settlement
+from keepwhile.actors.model.native import Consume, Properties, Run, Settle, Settlement
 
 _RANGES_PER_SETTLE_MAX = 10_000
 _serials = count()

@@ -10,8 +10,8 @@ from typing import Any, Self, TypedDict, cast, overload
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from keepwhile.actors.native import Problem, Properties, Publish, Request
-from keepwhile.actors.vocabulary import Code, Refused, Rejection
+from keepwhile.actors.model.native import Problem, Properties, Publish, Request
+from keepwhile.actors.model.vocabulary import Code, Refused, Rejection
 from keepwhile.client.engine import Call
 from keepwhile.client.link import resolve
 

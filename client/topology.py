@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keepwhile.actors import native
+from keepwhile.actors.model import native
 
 
 class Declarations:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from keepwhile.actors.curve import KeyPair, secure_client
-from keepwhile.actors.sockets import Socket, readable, send_parts
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.link.curve import KeyPair, secure_client
+from keepwhile.actors.link.sockets import Socket, readable, send_parts
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.client.engine import ConnectionLost
 
 _FRAMES_PER_TURN_MAX = 32

@@ -4,8 +4,8 @@ import os
 from contextlib import suppress
 from typing import Literal, get_args
 
-from keepwhile.actors import runtime
-from keepwhile.actors.settings import Settings
+from keepwhile.actors.host import runtime
+from keepwhile.actors.host.settings import Settings
 
 Port = Literal["http_port", "zmq_port"]
 

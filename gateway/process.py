@@ -10,13 +10,13 @@ from typing import Any
 
 import uvloop
 
-from keepwhile.actors import runtime
-from keepwhile.actors.clock import Clock
-from keepwhile.actors.cluster import process_name
-from keepwhile.actors.discovery import Discovery, fixed_dial
-from keepwhile.actors.logs import configure_logging
-from keepwhile.actors.settings import Settings
-from keepwhile.actors.tuning import freeze_heap, tune_interpreter
+from keepwhile.actors.cluster.discovery import Discovery, fixed_dial
+from keepwhile.actors.cluster.map import process_name
+from keepwhile.actors.host import runtime
+from keepwhile.actors.host.clock import Clock
+from keepwhile.actors.host.logs import configure_logging
+from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.host.tuning import freeze_heap, tune_interpreter
 from keepwhile.gateway import addresses
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.listening import Stop

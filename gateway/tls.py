@@ -4,7 +4,7 @@ import logging
 import ssl
 from typing import Any
 
-from keepwhile.actors.settings import Settings, StartupError
+from keepwhile.actors.host.settings import Settings, StartupError
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import uvloop
 
-from keepwhile.actors import runtime
-from keepwhile.actors.cluster import process_name
-from keepwhile.actors.discovery import Discovery, fixed_dial
-from keepwhile.actors.logs import configure_logging
-from keepwhile.actors.settings import Settings
+from keepwhile.actors.cluster.discovery import Discovery, fixed_dial
+from keepwhile.actors.cluster.map import process_name
+from keepwhile.actors.host import runtime
+from keepwhile.actors.host.logs import configure_logging
+from keepwhile.actors.host.settings import Settings
 from keepwhile.scheduler.scheduler import Scheduler, check_intervals
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
-from keepwhile.actors.commands import Command, DuePage, Effect, ListDue, RunStep, Step
-from keepwhile.actors.reports import TopicStats
-from keepwhile.actors.vocabulary import Code, Refused, TopicState
+from keepwhile.actors.link.commands import Command, DuePage, Effect, ListDue, RunStep, Step
+from keepwhile.actors.model.reports import TopicStats
+from keepwhile.actors.model.vocabulary import Code, Refused, TopicState
 
 log = logging.getLogger(__name__)
 

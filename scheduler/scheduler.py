@@ -7,13 +7,13 @@ import secrets
 from functools import partial
 from typing import Any, cast
 
-from keepwhile.actors import frames
-from keepwhile.actors.commands import Answer, Command
-from keepwhile.actors.link import Dial, Identity, Link
-from keepwhile.actors.settings import Settings, StartupError
-from keepwhile.actors.stores import Stores
-from keepwhile.actors.tuning import process_gauges
-from keepwhile.actors.vocabulary import Code, Refused, TopicState
+from keepwhile.actors.cluster.stores import Stores
+from keepwhile.actors.host.settings import Settings, StartupError
+from keepwhile.actors.host.tuning import process_gauges
+from keepwhile.actors.link import frames
+from keepwhile.actors.link.commands import Answer, Command
+from keepwhile.actors.link.link import Dial, Identity, Link
+from keepwhile.actors.model.vocabulary import Code, Refused, TopicState
 from keepwhile.scheduler.jobs import JOBS
 from keepwhile.scheduler.runner import Ask, Job, Runner
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import psutil
 
-from keepwhile.actors.settings import MIB, Settings
-from keepwhile.actors.tuning import return_free_memory
+from keepwhile.actors.host.settings import MIB, Settings
+from keepwhile.actors.host.tuning import return_free_memory
 from keepwhile.store.store import Store
 
 _CHECK_SECONDS = 0.1

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from keepwhile.actors.commands import Answer, Call
-from keepwhile.actors.frames import Called
+from keepwhile.actors.link.commands import Answer, Call
+from keepwhile.actors.link.frames import Called
 from keepwhile.store.peers import Peer
 
 if TYPE_CHECKING:

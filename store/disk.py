@@ -1,5 +1,7 @@
 """The store's view of storage: one turn's writes, checksums, and reads that see those writes."""
 
+# Compiled by mypyc.
+
 import struct
 import zlib
 from collections.abc import Iterator
@@ -7,10 +9,10 @@ from typing import Any, Final
 
 import msgspec
 
-from keepwhile.actors.batch import Batch, Bodies, decoder, pack
-from keepwhile.actors.checksums import seal, unseal
-from keepwhile.actors.records import Node
-from keepwhile.actors.vocabulary import Encoding
+from keepwhile.actors.model.checksums import seal, unseal
+from keepwhile.actors.model.messages import Batch, Bodies, decoder, pack
+from keepwhile.actors.model.records import Node
+from keepwhile.actors.model.vocabulary import Encoding
 from keepwhile.store.storage import Damaged, EntryRow, Payload, Storage, Writes
 
 # The owner of the cells that belong to no node.

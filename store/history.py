@@ -2,8 +2,8 @@
 
 from collections import Counter, deque
 
-from keepwhile.actors.commands import History
-from keepwhile.actors.reports import Event
+from keepwhile.actors.link.commands import History
+from keepwhile.actors.model.reports import Event
 
 _EVENTS_MAX = 20_000
 _BYTES_MAX = 16 * 1024 * 1024

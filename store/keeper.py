@@ -1,10 +1,12 @@
 """Keeps a store running through failed writes."""
 
+# Compiled by mypyc.
+
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from keepwhile.actors.frames import Buffer
+from keepwhile.actors.link.frames import Buffer
 from keepwhile.store.peers import Address, Outgoing
 from keepwhile.store.storage import Storage, WriteFailed
 from keepwhile.store.store import Inheritance, Store

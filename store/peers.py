@@ -1,5 +1,7 @@
 """The gateways and schedulers of a store: their links, leases and answers."""
 
+# Compiled by mypyc.
+
 import logging
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -7,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
 
-from keepwhile.actors import frames, records
-from keepwhile.actors.batch import pack
-from keepwhile.actors.codec import Codec
-from keepwhile.actors.frames import (
+from keepwhile.actors.link import frames
+from keepwhile.actors.link.codec import Codec
+from keepwhile.actors.link.frames import (
     NOTHING,
     Delta,
     Failure,
@@ -20,8 +21,10 @@ from keepwhile.actors.frames import (
     Reply,
     Reset,
 )
-from keepwhile.actors.records import Removal
-from keepwhile.actors.vocabulary import TAKEN_OVER, Outcome, Refused
+from keepwhile.actors.model import records
+from keepwhile.actors.model.messages import pack
+from keepwhile.actors.model.records import Removal
+from keepwhile.actors.model.vocabulary import TAKEN_OVER, Outcome, Refused
 from keepwhile.store.topics.consumer import Consumer, Pool
 
 if TYPE_CHECKING:

@@ -3,12 +3,12 @@
 import logging
 import os
 
-from keepwhile.actors import runtime
-from keepwhile.actors.clock import Clock
-from keepwhile.actors.cluster import is_clustered
-from keepwhile.actors.logs import configure_logging
-from keepwhile.actors.settings import Settings, StartupError
-from keepwhile.actors.tuning import freeze_heap, tune_interpreter
+from keepwhile.actors.cluster.map import is_clustered
+from keepwhile.actors.host import runtime
+from keepwhile.actors.host.clock import Clock
+from keepwhile.actors.host.logs import configure_logging
+from keepwhile.actors.host.settings import Settings, StartupError
+from keepwhile.actors.host.tuning import freeze_heap, tune_interpreter
 from keepwhile.store.forwarding.forwarder import ReadHeaders
 from keepwhile.store.keeper import Keeper
 from keepwhile.store.routers import PipeRouter

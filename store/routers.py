@@ -1,5 +1,7 @@
 """The store's end of its links: what the loop needs of it, and the default, a Unix socket."""
 
+# Compiled by mypyc.
+
 import contextlib
 import os
 import select
@@ -7,8 +9,8 @@ import socket
 from collections.abc import Iterator, Sequence
 from typing import Protocol, cast
 
-from keepwhile.actors.frames import Buffer
-from keepwhile.actors.pipes import Pipe
+from keepwhile.actors.link.frames import Buffer
+from keepwhile.actors.link.pipes import Pipe
 from keepwhile.store.peers import Address
 
 # A message without parts tells that its connection has ended.

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
-from keepwhile.actors.settings import Settings
+from keepwhile.actors.host.settings import Settings
 from keepwhile.store.alarms import Alarms
 from keepwhile.store.keeper import Keeper
 from keepwhile.store.routers import Incoming, Router

@@ -3,22 +3,25 @@
 It has no socket, thread or timer of its own, and reaches storage through one interface.
 """
 
+# Compiled by mypyc.
+
 import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from keepwhile.actors import commands, frames, passwords, records
-from keepwhile.actors.clock import Clock
-from keepwhile.actors.cluster import ALONE, Share
-from keepwhile.actors.codec import Codec, result_decoder
-from keepwhile.actors.commands import Command
-from keepwhile.actors.frames import NOTHING, Buffer, Delta, Failure, Reply
-from keepwhile.actors.records import CellWrite, Node, Removal
-from keepwhile.actors.reports import Event
-from keepwhile.actors.settings import Settings
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.cluster.map import ALONE, Share
+from keepwhile.actors.host.clock import Clock
+from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.link import commands, frames
+from keepwhile.actors.link.codec import Codec, result_decoder
+from keepwhile.actors.link.commands import Command
+from keepwhile.actors.link.frames import NOTHING, Buffer, Delta, Failure, Reply
+from keepwhile.actors.model import passwords, records
+from keepwhile.actors.model.records import CellWrite, Node, Removal
+from keepwhile.actors.model.reports import Event
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.store import tables
 from keepwhile.store.calls import Calls
 from keepwhile.store.chores.chores import Chores

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from keepwhile.actors.records import CellWrite
+from keepwhile.actors.model.records import CellWrite
 from keepwhile.store.disk import Disk, Key
 
 # An index holds keys of limited size, so a longer one is shortened and kept whole in its value.

@@ -7,7 +7,7 @@ import hypothesis
 import pytest
 
 from keepwhile.testing import Broker
-from tests.support import unique
+from tests.harness.support import unique
 
 # Else each of the hundreds of processes that the tests start compiles the whole broker again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -13,8 +13,8 @@ from typing import Any
 
 import click
 
-from keepwhile.actors.settings import StartupError
-from keepwhile.actors.settings_file import load_settings
+from keepwhile.actors.host.settings import StartupError
+from keepwhile.actors.host.settings_file import load_settings
 from keepwhile.cli.admin.api import Api, Json, Tls, path
 from keepwhile.cli.finding import local_url
 

@@ -2,7 +2,7 @@
 
 from struct import Struct
 
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.amqp091.replies import Reply, Violation
 
 _content_header = Struct(">HxxQ").unpack_from

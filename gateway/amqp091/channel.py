@@ -1,11 +1,13 @@
 """One channel: its modes, its end, and which code handles which of its methods."""
 
+# Compiled by mypyc.
+
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.amqp091 import declaring
 from keepwhile.gateway.amqp091.codec import encode
 from keepwhile.gateway.amqp091.consuming import Consuming

@@ -1,5 +1,7 @@
 """Method frames, to and from their arguments."""
 
+# Compiled by mypyc.
+
 from struct import Struct
 from typing import Any, Final
 

@@ -1,10 +1,12 @@
 """One client's connection: cuts its input into frames, and hands them to its channels."""
 
+# Compiled by mypyc.
+
 import asyncio
 from typing import TYPE_CHECKING, Any
 
-from keepwhile.actors.batch import make_route
-from keepwhile.actors.vocabulary import Code, Outcome, Refused
+from keepwhile.actors.model.messages import make_route
+from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
 from keepwhile.gateway.amqp091.assembling import Assembler, Partial
 from keepwhile.gateway.amqp091.channel import CLOSE_PATIENCE_SECONDS, Channel
 from keepwhile.gateway.amqp091.codec import decode, encode, frame

@@ -1,11 +1,13 @@
 """A channel's consumers, its deliveries and their settlement."""
 
+# Compiled by mypyc.
+
 import asyncio
 from typing import TYPE_CHECKING, Any
 
-from keepwhile.actors.batch import make_route, split_route
-from keepwhile.actors.ranges import RangeSet
-from keepwhile.actors.vocabulary import LANE_SHIFT, Code, Encoding, Outcome, Refused
+from keepwhile.actors.model.messages import make_route, split_route
+from keepwhile.actors.model.ranges import RangeSet
+from keepwhile.actors.model.vocabulary import LANE_SHIFT, Code, Encoding, Outcome, Refused
 from keepwhile.gateway.amqp091 import content
 from keepwhile.gateway.amqp091 import properties as basic
 from keepwhile.gateway.amqp091.codec import encode

@@ -1,5 +1,7 @@
 """The methods of the exchange and queue classes."""
 
+# Compiled by mypyc.
+
 import asyncio
 from typing import TYPE_CHECKING, Any
 

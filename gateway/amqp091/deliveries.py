@@ -1,5 +1,7 @@
 """The hot loops that turn runs of messages into frames."""
 
+# Compiled by mypyc.
+
 from functools import lru_cache
 from struct import Struct
 

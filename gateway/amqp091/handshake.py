@@ -5,7 +5,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from keepwhile import __version__
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.amqp091 import tables
 from keepwhile.gateway.amqp091.codec import encode
 from keepwhile.gateway.amqp091.methods import Method

@@ -1,10 +1,12 @@
 """A channel's publishes: their checks, their confirms and their returns."""
 
+# Compiled by mypyc.
+
 import asyncio
 from typing import TYPE_CHECKING
 
-from keepwhile.actors.batch import Facts, Messages, split_route
-from keepwhile.actors.vocabulary import Code, Encoding, Refused
+from keepwhile.actors.model.messages import Facts, Messages, split_route
+from keepwhile.actors.model.vocabulary import Code, Encoding, Refused
 from keepwhile.gateway.amqp091 import properties as basic
 from keepwhile.gateway.amqp091.codec import encode
 from keepwhile.gateway.amqp091.methods import Method

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.amqp091.codec import encode
 from keepwhile.gateway.amqp091.methods import Method
 

@@ -4,6 +4,8 @@ They take only what is whole and flawless, and stop at anything else. The frame-
 `connection` deals with that, so these never have to report an error.
 """
 
+# Compiled by mypyc.
+
 import re
 import struct
 from collections.abc import Callable
@@ -11,7 +13,7 @@ from functools import lru_cache
 from struct import Struct
 from typing import Any
 
-from keepwhile.actors.batch import split_route
+from keepwhile.actors.model.messages import split_route
 
 PUBLISH_ID = b"\x00\x3c\x00\x28"
 ACK_FRAME_BYTES = 21

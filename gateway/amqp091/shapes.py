@@ -8,8 +8,8 @@ length that agree under the mask are valid too, and mean the same. That test is 
 from itertools import groupby
 from typing import Any
 
-from keepwhile.actors.batch import Facts
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.messages import Facts
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.amqp091 import properties as basic
 from keepwhile.gateway.amqp091 import tables
 from keepwhile.gateway.core.message import FACT_HEADERS, facts_of

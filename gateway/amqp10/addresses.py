@@ -4,8 +4,8 @@ import re
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from keepwhile.actors.batch import KEY_BYTES_MAX, make_route
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.messages import KEY_BYTES_MAX, make_route
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.message import TOPIC_EXCHANGE
 
 MANAGEMENT = "/management"

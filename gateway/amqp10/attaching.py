@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.amqp10 import addresses
 from keepwhile.gateway.amqp10.composites import (
     RECEIVER,

@@ -8,7 +8,7 @@ from types import NoneType
 from typing import Any
 from uuid import UUID
 
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.amqp10.values import (
     Array,
     Byte,

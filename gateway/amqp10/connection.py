@@ -5,7 +5,7 @@ from enum import Enum
 from struct import Struct
 from typing import TYPE_CHECKING, Any
 
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.amqp10.codec import Decoder
 from keepwhile.gateway.amqp10.composites import (
     AMQP_FRAME,

@@ -3,7 +3,7 @@
 from typing import Any
 from uuid import UUID
 
-from keepwhile.actors.vocabulary import Refused
+from keepwhile.actors.model.vocabulary import Refused
 from keepwhile.gateway.amqp10 import addresses, codec, sections
 from keepwhile.gateway.amqp10.composites import (
     SERIAL_MASK,

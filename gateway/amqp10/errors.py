@@ -1,6 +1,6 @@
 """The broker's refusals, in AMQP 1.0's words."""
 
-from keepwhile.actors.vocabulary import Code, Reason, Refused, Rejection
+from keepwhile.actors.model.vocabulary import Code, Reason, Refused, Rejection
 from keepwhile.gateway.amqp10.composites import Error
 from keepwhile.gateway.amqp10.values import Int, Symbol, symbol_keyed
 

@@ -5,9 +5,9 @@ from itertools import groupby
 from struct import Struct
 from typing import TYPE_CHECKING, Any
 
-from keepwhile.actors.batch import Facts, Messages
-from keepwhile.actors.policy import TTL_MS_MAX
-from keepwhile.actors.vocabulary import Code, Encoding, Refused, not_found
+from keepwhile.actors.model.messages import Facts, Messages
+from keepwhile.actors.model.policy import TTL_MS_MAX
+from keepwhile.actors.model.vocabulary import Code, Encoding, Refused, not_found
 from keepwhile.gateway.amqp10 import addresses, sections
 from keepwhile.gateway.amqp10.addresses import Address
 from keepwhile.gateway.amqp10.composites import (

@@ -4,8 +4,8 @@ import re
 from struct import Struct
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from keepwhile.actors.batch import Facts
-from keepwhile.actors.vocabulary import Refused
+from keepwhile.actors.model.messages import Facts
+from keepwhile.actors.model.vocabulary import Refused
 from keepwhile.gateway.amqp10 import sections
 from keepwhile.gateway.amqp10.codec import Decoder, entries_at, items_at, span
 from keepwhile.gateway.amqp10.composites import Disposition, Flow, Properties

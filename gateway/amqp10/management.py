@@ -5,8 +5,8 @@ import hashlib
 from collections import deque
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from keepwhile.actors.records import Binding
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.records import Binding
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.amqp10 import codec, sections
 from keepwhile.gateway.amqp10.addresses import escape, unescape
 from keepwhile.gateway.amqp10.composites import (

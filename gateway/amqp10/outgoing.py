@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
 
-from keepwhile.actors.vocabulary import Code, Outcome, Refused
+from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
 from keepwhile.gateway.amqp10.composites import (
     SERIAL_MASK,
     SETTLED,

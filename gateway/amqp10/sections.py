@@ -7,7 +7,7 @@ the cut is just before its content. Otherwise it is before the first body sectio
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.amqp10.codec import Decoder, entries_at, malformed, span
 from keepwhile.gateway.amqp10.composites import Header, Properties, from_fields
 from keepwhile.gateway.amqp10.values import Symbol, ULong

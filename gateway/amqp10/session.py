@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Awaitable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from keepwhile.actors.vocabulary import Code, Outcome, Refused
+from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
 from keepwhile.gateway.amqp10.attaching import attach_link
 from keepwhile.gateway.amqp10.composites import (
     RECEIVER,

@@ -7,8 +7,8 @@ from functools import lru_cache
 from struct import Struct
 from typing import Any
 
-from keepwhile.actors.batch import Death, Messages, split_route
-from keepwhile.actors.vocabulary import Encoding
+from keepwhile.actors.model.messages import Death, Messages, split_route
+from keepwhile.actors.model.vocabulary import Encoding
 from keepwhile.gateway.amqp10 import codec, content, sections
 from keepwhile.gateway.amqp10.composites import Header, encoded, from_fields
 from keepwhile.gateway.amqp10.values import Array, Symbol, Timestamp, UInt, ULong, symbol_keyed

@@ -6,10 +6,10 @@ import re
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from keepwhile.actors import passwords
-from keepwhile.actors.records import Permission, TopicPermission, User, Vhost
-from keepwhile.actors.settings import Settings
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.model import passwords
+from keepwhile.actors.model.records import Permission, TopicPermission, User, Vhost
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.password_checks import PasswordChecks
 from keepwhile.gateway.core.replica import Replica
 

@@ -1,18 +1,20 @@
 """Sends routed batches to the stores, and holds them back, in order, while a topic says wait."""
 
+# Compiled by mypyc.
+
 import asyncio
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from keepwhile.actors.batch import Batch, Messages, split_route
-from keepwhile.actors.commands import Note, Publish, Refusal, Resume, Verdict
-from keepwhile.actors.records import Topic
-from keepwhile.actors.reports import Event, sample_of
-from keepwhile.actors.routing import Targets
-from keepwhile.actors.stores import Partial
-from keepwhile.actors.vocabulary import Reason, Refused, Rejection
+from keepwhile.actors.cluster.stores import Partial
+from keepwhile.actors.link.commands import Note, Publish, Refusal, Resume, Verdict
+from keepwhile.actors.model.messages import Batch, Messages, split_route
+from keepwhile.actors.model.records import Topic
+from keepwhile.actors.model.reports import Event, sample_of
+from keepwhile.actors.model.routing import Targets
+from keepwhile.actors.model.vocabulary import Reason, Refused, Rejection
 from keepwhile.gateway.core.publisher import Receipt
 
 if TYPE_CHECKING:

@@ -1,5 +1,7 @@
 """What every stream protocol's connection shares: buffering, back-pressure, deadlines, faults."""
 
+# Compiled by mypyc.
+
 import asyncio
 import logging
 import math
@@ -8,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from mypy_extensions import mypyc_attr
 
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Peer
 from keepwhile.gateway.core.session import Session
 

@@ -1,11 +1,12 @@
 """Consuming: deliveries arrive as runs, and are settled as ranges of positions."""
 
+# Compiled by mypyc.
+
 import asyncio
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol
 
-from keepwhile.actors.batch import Messages
-from keepwhile.actors.commands import (
+from keepwhile.actors.link.commands import (
     UNLIMITED,
     Delete,
     Detach,
@@ -15,12 +16,13 @@ from keepwhile.actors.commands import (
     Settle,
     Start,
 )
-from keepwhile.actors.frames import Deliver
-from keepwhile.actors.link import Link
-from keepwhile.actors.policy import interval_ms
-from keepwhile.actors.ranges import RangeSet
-from keepwhile.actors.records import Topic
-from keepwhile.actors.vocabulary import Code, Outcome, Refused
+from keepwhile.actors.link.frames import Deliver
+from keepwhile.actors.link.link import Link
+from keepwhile.actors.model.messages import Messages
+from keepwhile.actors.model.policy import interval_ms
+from keepwhile.actors.model.ranges import RangeSet
+from keepwhile.actors.model.records import Topic
+from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
 from keepwhile.gateway.core import encodings
 from keepwhile.gateway.core.message import Message, added_headers, storable
 

@@ -1,5 +1,7 @@
 """The hub of a gateway: its link to the store, its replica of the tree, and its sessions."""
 
+# Compiled by mypyc.
+
 import asyncio
 import inspect
 import itertools
@@ -13,14 +15,23 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from keepwhile.actors import frames, records
-from keepwhile.actors.clock import Clock
-from keepwhile.actors.commands import Answer, Command, Condemn, Delete, Deleted, Describe, Resync
-from keepwhile.actors.link import Dial, Identity, Link
-from keepwhile.actors.reports import TopicRow
-from keepwhile.actors.settings import Settings, StartupError
-from keepwhile.actors.stores import Stores
-from keepwhile.actors.vocabulary import TAKEN_OVER, Code, Refused, TopicState, not_found
+from keepwhile.actors.cluster.stores import Stores
+from keepwhile.actors.host.clock import Clock
+from keepwhile.actors.host.settings import Settings, StartupError
+from keepwhile.actors.link import frames
+from keepwhile.actors.link.commands import (
+    Answer,
+    Command,
+    Condemn,
+    Delete,
+    Deleted,
+    Describe,
+    Resync,
+)
+from keepwhile.actors.link.link import Dial, Identity, Link
+from keepwhile.actors.model import records
+from keepwhile.actors.model.reports import TopicRow
+from keepwhile.actors.model.vocabulary import TAKEN_OVER, Code, Refused, TopicState, not_found
 from keepwhile.gateway.core.access import Logins, Rights
 from keepwhile.gateway.core.appends import CLOSING_HOLD_SECONDS, Appends
 from keepwhile.gateway.core.consumer import Consumer

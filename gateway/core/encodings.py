@@ -5,8 +5,8 @@ import importlib
 import logging
 from typing import Any, Protocol, cast
 
-from keepwhile.actors.batch import Messages
-from keepwhile.actors.vocabulary import Encoding
+from keepwhile.actors.model.messages import Messages
+from keepwhile.actors.model.vocabulary import Encoding
 from keepwhile.gateway.core.message import Message, added_headers
 
 log = logging.getLogger(__name__)

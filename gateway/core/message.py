@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, Literal
 
-from keepwhile.actors.batch import KEY_BYTES_MAX, NO_FACTS, Death, Facts
-from keepwhile.actors.policy import TTL_MS_MAX
-from keepwhile.actors.routing import broker_headers
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.messages import KEY_BYTES_MAX, NO_FACTS, Death, Facts
+from keepwhile.actors.model.policy import TTL_MS_MAX
+from keepwhile.actors.model.routing import broker_headers
+from keepwhile.actors.model.vocabulary import Code, Refused
 
 # The headers that `facts_of` reads. A hot path that finds none of them can skip it.
 TEXT_FACT_HEADERS = ("x-key", "x-producer", "x-sequence", "x-delay")  # The others take lists.

@@ -6,8 +6,8 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from keepwhile.actors import passwords
-from keepwhile.actors.records import User
+from keepwhile.actors.model import passwords
+from keepwhile.actors.model.records import User
 
 _REMEMBERED_MAX = 10_000
 

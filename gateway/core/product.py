@@ -1,7 +1,7 @@
 """What the broker calls itself."""
 
 from keepwhile import __version__
-from keepwhile.actors.settings import Settings
+from keepwhile.actors.host.settings import Settings
 
 # Clients and tools choose features by it. RabbitMQ's AMQP 1.0 client wants at least this one
 # before it tells a consumer whether it is the active one.

@@ -1,13 +1,15 @@
 """Publishing: routes runs of messages, and answers each of them exactly once, in order."""
 
+# Compiled by mypyc.
+
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
-from keepwhile.actors.batch import Messages
-from keepwhile.actors.routing import Targets
-from keepwhile.actors.vocabulary import Refused, Rejection
+from keepwhile.actors.model.messages import Messages
+from keepwhile.actors.model.routing import Targets
+from keepwhile.actors.model.vocabulary import Refused, Rejection
 from keepwhile.gateway.core.routes import Routes
 
 if TYPE_CHECKING:

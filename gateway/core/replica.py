@@ -1,13 +1,15 @@
 """The gateway's copy of the part of the tree that routing and access need."""
 
-from keepwhile.actors import records
-from keepwhile.actors.frames import Delta
-from keepwhile.actors.nodes import Nodes
-from keepwhile.actors.policy import Policies
-from keepwhile.actors.records import Node, Removal
-from keepwhile.actors.routing import Router
-from keepwhile.actors.settings import Settings
-from keepwhile.actors.vocabulary import not_found
+# Compiled by mypyc.
+
+from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.link.frames import Delta
+from keepwhile.actors.model import records
+from keepwhile.actors.model.nodes import Nodes
+from keepwhile.actors.model.policy import Policies
+from keepwhile.actors.model.records import Node, Removal
+from keepwhile.actors.model.routing import Router
+from keepwhile.actors.model.vocabulary import not_found
 
 _ACCESS = (records.User, records.Permission, records.TopicPermission, records.Vhost)
 _POLICY = (records.Policy, records.Parameter)

@@ -1,12 +1,14 @@
 """Routing for publishers: permission checks and the router, behind a cache."""
 
+# Compiled by mypyc.
+
 from typing import Any
 
 from mypy_extensions import mypyc_attr
 
-from keepwhile.actors.batch import NO_FACTS, Messages, split_route
-from keepwhile.actors.routing import Targets
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.messages import NO_FACTS, Messages, split_route
+from keepwhile.actors.model.routing import Targets
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Rights
 from keepwhile.gateway.core.encodings import read_headers
 from keepwhile.gateway.core.replica import Replica

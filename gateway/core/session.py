@@ -1,5 +1,7 @@
 """One logged-in client in one vhost: all that a protocol needs of the broker."""
 
+# Compiled by mypyc.
+
 import asyncio
 import logging
 from collections.abc import Callable
@@ -7,9 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, get_args
 
 from mypy_extensions import mypyc_attr
 
-from keepwhile.actors import records
-from keepwhile.actors.batch import Messages
-from keepwhile.actors.commands import (
+from keepwhile.actors.link.commands import (
     Attach,
     Delete,
     Fetch,
@@ -19,8 +19,10 @@ from keepwhile.actors.commands import (
     Sync,
     WriteCells,
 )
-from keepwhile.actors.records import CellWrite, Topic
-from keepwhile.actors.vocabulary import (
+from keepwhile.actors.model import records
+from keepwhile.actors.model.messages import Messages
+from keepwhile.actors.model.records import CellWrite, Topic
+from keepwhile.actors.model.vocabulary import (
     DEFAULT_SUBSCRIPTION,
     REPLICATOR_PREFIX,
     TAKEN_OVER,

@@ -1,13 +1,15 @@
 """Declaring, binding and deleting, on behalf of one session."""
 
+# Compiled by mypyc.
+
 import asyncio
 import secrets
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from keepwhile.actors.commands import Amend, Delete, Purge, Put, Touch
-from keepwhile.actors.matchers import MQTT_FILTER
-from keepwhile.actors.records import Binding, Exchange, Topic
-from keepwhile.actors.vocabulary import Code, Refused, locked
+from keepwhile.actors.link.commands import Amend, Delete, Purge, Put, Touch
+from keepwhile.actors.model.matchers import MQTT_FILTER
+from keepwhile.actors.model.records import Binding, Exchange, Topic
+from keepwhile.actors.model.vocabulary import Code, Refused, locked
 from keepwhile.gateway.core.message import storable
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from keepwhile.actors.batch import Messages
-from keepwhile.actors.vocabulary import Code, Outcome, Refused
+from keepwhile.actors.model.messages import Messages
+from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
 from keepwhile.gateway.core.publisher import Receipt
 from keepwhile.gateway.core.unsettled import Held
 

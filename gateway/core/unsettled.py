@@ -1,10 +1,12 @@
 """Delivery tags, for the protocols that number deliveries across several consumers."""
 
+# Compiled by mypyc.
+
 from bisect import bisect_right
 from typing import Any
 
-from keepwhile.actors.ranges import RangeSet
-from keepwhile.actors.vocabulary import Outcome
+from keepwhile.actors.model.ranges import RangeSet
+from keepwhile.actors.model.vocabulary import Outcome
 from keepwhile.gateway.core.consumer import Consumer
 
 # A consumer, and the first position and the end of what it holds.

@@ -2,8 +2,8 @@
 
 import base64
 
-from keepwhile.actors import passwords
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model import passwords
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.http import shapes
 
 # What RabbitMQ assumes of a hash whose algorithm is not named.

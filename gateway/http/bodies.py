@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from keepwhile.actors.batch import Messages, make_route, split_route
-from keepwhile.actors.vocabulary import Encoding
+from keepwhile.actors.model.messages import Messages, make_route, split_route
+from keepwhile.actors.model.vocabulary import Encoding
 from keepwhile.gateway.core import encodings
 from keepwhile.gateway.core.message import Message, facts_of, storable
 from keepwhile.gateway.http.table import Json, bad_request

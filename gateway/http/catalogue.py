@@ -4,7 +4,7 @@ import asyncio
 from operator import attrgetter
 from typing import TypeVar, cast
 
-from keepwhile.actors.records import Exchange, Topic
+from keepwhile.actors.model.records import Exchange, Topic
 from keepwhile.gateway.core.replica import Replica
 from keepwhile.gateway.http import pacing
 

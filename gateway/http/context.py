@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from keepwhile.actors.commands import Call
-from keepwhile.actors.records import Exchange, Topic, User, Vhost
-from keepwhile.actors.vocabulary import Code, Refused, locked
+from keepwhile.actors.link.commands import Call
+from keepwhile.actors.model.records import Exchange, Topic, User, Vhost
+from keepwhile.actors.model.vocabulary import Code, Refused, locked
 from keepwhile.gateway.core.access import Peer, Right, Rights
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.session import Session

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from keepwhile.actors.records import Topic
-from keepwhile.actors.reports import Counts, TopicRow
-from keepwhile.actors.vocabulary import TopicState, not_found
+from keepwhile.actors.model.records import Topic
+from keepwhile.actors.model.reports import Counts, TopicRow
+from keepwhile.actors.model.vocabulary import TopicState, not_found
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.table import Json
 

@@ -12,8 +12,8 @@ from urllib.parse import unquote, urlsplit
 import msgspec
 from aiohttp import web
 
-from keepwhile.actors.records import User
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.records import User
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Peer
 from keepwhile.gateway.core.connection import peer_of
 from keepwhile.gateway.core.core import Core

@@ -7,8 +7,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from keepwhile import __version__
-from keepwhile.actors import records
-from keepwhile.actors.vocabulary import Reason, TopicState
+from keepwhile.actors.model import records
+from keepwhile.actors.model.vocabulary import Reason, TopicState
 from keepwhile.gateway.core.replica import Replica
 from keepwhile.gateway.http.survey import Survey
 from keepwhile.gateway.http.table import Json, Text

@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from keepwhile.actors import records
-from keepwhile.actors.commands import Condemn, Delete, ListDelayed
-from keepwhile.actors.matchers import DELAYED
+from keepwhile.actors.link.commands import Condemn, Delete, ListDelayed
+from keepwhile.actors.model import records
+from keepwhile.actors.model.matchers import DELAYED
 from keepwhile.gateway.http import pacing
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.table import Answer, Json

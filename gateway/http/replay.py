@@ -6,9 +6,9 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from keepwhile.actors.batch import Messages, make_route
-from keepwhile.actors.commands import Touch
-from keepwhile.actors.vocabulary import Outcome, Refused
+from keepwhile.actors.link.commands import Touch
+from keepwhile.actors.model.messages import Messages, make_route
+from keepwhile.actors.model.vocabulary import Outcome, Refused
 from keepwhile.gateway.core import encodings
 from keepwhile.gateway.core.consumer import Delivery
 from keepwhile.gateway.core.publisher import Problem, Receipt

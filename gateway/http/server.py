@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from keepwhile.actors.vocabulary import Code, Refused, TopicState
+from keepwhile.actors.model.vocabulary import Code, Refused, TopicState
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.listening import Stop, serve_stream
 from keepwhile.gateway.http import guards, pages, routes, table, websocket

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keepwhile.actors import records
+from keepwhile.actors.model import records
 from keepwhile.gateway.core.replica import Replica
 
 Json = dict[str, Any]

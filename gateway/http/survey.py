@@ -4,8 +4,8 @@ import asyncio
 from collections import Counter
 from typing import NamedTuple
 
-from keepwhile.actors.commands import Call, Status
-from keepwhile.actors.reports import StoreStatus
+from keepwhile.actors.link.commands import Call, Status
+from keepwhile.actors.model.reports import StoreStatus
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.http.table import Json
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
-from keepwhile.actors.settings import MIB
+from keepwhile.actors.host.settings import MIB
 
 Json = dict[str, Any]
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])

@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, msgpack
 
-from keepwhile.actors.records import CellWrite
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.records import CellWrite
+from keepwhile.actors.model.vocabulary import Code, Refused
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import secrets
 from typing import Any
 
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.channels import describe_channel
 from keepwhile.gateway.core.connection import Connection
 from keepwhile.gateway.core.core import Core

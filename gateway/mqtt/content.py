@@ -13,8 +13,8 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from keepwhile.actors.batch import Facts
-from keepwhile.actors.policy import TTL_MS_MAX
+from keepwhile.actors.model.messages import Facts
+from keepwhile.actors.model.policy import TTL_MS_MAX
 from keepwhile.gateway.core.message import (
     AMQP_BODY_CONTENT_TYPE,
     TEXT_FACT_HEADERS,

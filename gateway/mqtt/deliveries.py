@@ -1,7 +1,7 @@
 """Deliveries from any protocol, made ready to be sent as PUBLISH packets."""
 
-from keepwhile.actors.batch import Messages
-from keepwhile.actors.vocabulary import Encoding
+from keepwhile.actors.model.messages import Messages
+from keepwhile.actors.model.vocabulary import Encoding
 from keepwhile.gateway.core.consumer import Consumer, Delivery
 from keepwhile.gateway.mqtt import content, wire
 from keepwhile.gateway.mqtt.cells import Letter

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import repeat
 from typing import TYPE_CHECKING, NamedTuple
 
-from keepwhile.actors.records import CellWrite
+from keepwhile.actors.model.records import CellWrite
 from keepwhile.gateway.core.consumer import Consumer
 from keepwhile.gateway.mqtt import cells, wire
 from keepwhile.gateway.mqtt.cells import Letter, Unfinished

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from keepwhile.actors.batch import mqtt_name
-from keepwhile.actors.matchers import PatternTrie
+from keepwhile.actors.model.matchers import PatternTrie
+from keepwhile.actors.model.messages import mqtt_name
 from keepwhile.gateway.mqtt.names import is_shared
 from keepwhile.gateway.mqtt.packets import NO_LOCAL, QOS, RETAIN_AS_PUBLISHED, Subscription
 from keepwhile.gateway.mqtt.properties import P, encode_property

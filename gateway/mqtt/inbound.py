@@ -4,9 +4,9 @@ from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING
 
-from keepwhile.actors.batch import Facts, Messages, mqtt_name
-from keepwhile.actors.records import CellWrite
-from keepwhile.actors.vocabulary import Code, Encoding, Refused
+from keepwhile.actors.model.messages import Facts, Messages, mqtt_name
+from keepwhile.actors.model.records import CellWrite
+from keepwhile.actors.model.vocabulary import Code, Encoding, Refused
 from keepwhile.gateway.core.publisher import Problem, Receipt
 from keepwhile.gateway.mqtt import cells, content, wire
 from keepwhile.gateway.mqtt.names import ROUTES

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from keepwhile.actors.batch import mqtt_name, mqtt_route
+from keepwhile.actors.model.messages import mqtt_name, mqtt_route
 from keepwhile.gateway.mqtt.wire import ReasonCode, Violation, checked_text, safe_text, sized
 
 EXCHANGE = "amq.topic"

@@ -4,11 +4,11 @@ import asyncio
 from functools import partial
 from typing import TYPE_CHECKING
 
-from keepwhile.actors.batch import split_route
-from keepwhile.actors.commands import Note
-from keepwhile.actors.records import CellWrite
-from keepwhile.actors.reports import Event
-from keepwhile.actors.vocabulary import Code, Outcome, Refused
+from keepwhile.actors.link.commands import Note
+from keepwhile.actors.model.messages import split_route
+from keepwhile.actors.model.records import CellWrite
+from keepwhile.actors.model.reports import Event
+from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
 from keepwhile.gateway.core.consumer import Consumer, Delivery
 from keepwhile.gateway.mqtt import content, wire
 from keepwhile.gateway.mqtt.cells import Letter, Unfinished

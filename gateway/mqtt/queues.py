@@ -3,10 +3,10 @@
 import hashlib
 from typing import Any
 
-from keepwhile.actors.matchers import MQTT_FILTER
-from keepwhile.actors.policy import TTL_MS_MAX
-from keepwhile.actors.records import Binding, Topic
-from keepwhile.actors.vocabulary import MQTT_SESSION_PREFIX, MQTT_SHARED_PREFIX
+from keepwhile.actors.model.matchers import MQTT_FILTER
+from keepwhile.actors.model.policy import TTL_MS_MAX
+from keepwhile.actors.model.records import Binding, Topic
+from keepwhile.actors.model.vocabulary import MQTT_SESSION_PREFIX, MQTT_SHARED_PREFIX
 from keepwhile.gateway.mqtt.packets import (
     NO_LOCAL,
     QOS,

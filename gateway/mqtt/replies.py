@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from keepwhile.actors.vocabulary import Code, Reason, Refused
+from keepwhile.actors.model.vocabulary import Code, Reason, Refused
 from keepwhile.gateway.core.publisher import Problem
 from keepwhile.gateway.mqtt import wire
 from keepwhile.gateway.mqtt.properties import P, encode_property, user_properties

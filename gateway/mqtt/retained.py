@@ -4,8 +4,8 @@ import asyncio
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from keepwhile.actors.commands import ReadCells
-from keepwhile.actors.matchers import PatternTrie
+from keepwhile.actors.link.commands import ReadCells
+from keepwhile.actors.model.matchers import PatternTrie
 from keepwhile.gateway.mqtt import cells, content
 from keepwhile.gateway.mqtt.cells import Letter
 from keepwhile.gateway.mqtt.deliveries import letter_of

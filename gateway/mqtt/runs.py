@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable
 from operator import add
 
-from keepwhile.actors.batch import Facts
+from keepwhile.actors.model.messages import Facts
 from keepwhile.gateway.mqtt.names import ROUTES
 from keepwhile.gateway.mqtt.wire import malformed, protocol_error, read_varint, varint
 

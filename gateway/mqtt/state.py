@@ -14,10 +14,10 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from keepwhile.actors.batch import Messages, split_route
-from keepwhile.actors.policy import TTL_MS_MAX
-from keepwhile.actors.records import CellWrite, Topic
-from keepwhile.actors.vocabulary import Code, Encoding, Refused
+from keepwhile.actors.model.messages import Messages, split_route
+from keepwhile.actors.model.policy import TTL_MS_MAX
+from keepwhile.actors.model.records import CellWrite, Topic
+from keepwhile.actors.model.vocabulary import Code, Encoding, Refused
 from keepwhile.gateway.core.consumer import Consumer
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.mqtt import cells, content, queues

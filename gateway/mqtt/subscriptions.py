@@ -3,10 +3,10 @@
 import asyncio
 from typing import TYPE_CHECKING, Any
 
-from keepwhile.actors.commands import Delete, Put
-from keepwhile.actors.matchers import MQTT_FILTER
-from keepwhile.actors.records import Membership
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.link.commands import Delete, Put
+from keepwhile.actors.model.matchers import MQTT_FILTER
+from keepwhile.actors.model.records import Membership
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.consumer import Consumer
 from keepwhile.gateway.mqtt import cells, queues, wire
 from keepwhile.gateway.mqtt.grants import grant_of

@@ -3,7 +3,7 @@
 import re
 from enum import IntEnum
 
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.vocabulary import Code, Refused
 
 V31, V311, V5 = 3, 4, 5
 VERSION_NAMES = {V31: "3.1", V311: "3.1.1", V5: "5.0"}

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from keepwhile.actors.batch import Facts, Messages, pack
-from keepwhile.actors.policy import TopicPolicy
-from keepwhile.actors.vocabulary import LANE_SHIFT, OFFSET_MASK
+from keepwhile.actors.model.messages import Facts, Messages, pack
+from keepwhile.actors.model.policy import TopicPolicy
+from keepwhile.actors.model.vocabulary import LANE_SHIFT, OFFSET_MASK
 from keepwhile.gateway.core.consumer import Delivery
 
 # A request must reach the remote store as one batch: of several, a later one could be accepted

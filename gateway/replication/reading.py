@@ -5,10 +5,10 @@ import secrets
 from collections import deque
 from typing import Any
 
-from keepwhile.actors.batch import Messages
-from keepwhile.actors.commands import Attach, ReadCells, Reader, WriteCells
-from keepwhile.actors.records import CellWrite, Topic
-from keepwhile.actors.vocabulary import REPLICATOR_PREFIX, Refused
+from keepwhile.actors.link.commands import Attach, ReadCells, Reader, WriteCells
+from keepwhile.actors.model.messages import Messages
+from keepwhile.actors.model.records import CellWrite, Topic
+from keepwhile.actors.model.vocabulary import REPLICATOR_PREFIX, Refused
 from keepwhile.gateway.core.access import Peer, Rights
 from keepwhile.gateway.core.consumer import Consumer, Delivery
 from keepwhile.gateway.core.core import Core

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from keepwhile.actors.batch import Messages
-from keepwhile.actors.records import Topic
+from keepwhile.actors.model.messages import Messages
+from keepwhile.actors.model.records import Topic
 
 
 class Fate(Protocol):

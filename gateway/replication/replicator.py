@@ -6,9 +6,9 @@ import math
 import random
 from typing import Any
 
-from keepwhile.actors.policy import known_arguments
-from keepwhile.actors.records import Topic
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.policy import known_arguments
+from keepwhile.actors.model.records import Topic
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.replication import copies
 from keepwhile.gateway.replication.reading import Reading

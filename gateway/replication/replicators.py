@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from keepwhile.actors.records import Parameter, Policy, Topic
+from keepwhile.actors.model.records import Parameter, Policy, Topic
 from keepwhile.gateway.core.core import TICK_SECONDS, Core
 from keepwhile.gateway.replication.remote import MakeClient
 from keepwhile.gateway.replication.replicator import Replicator

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from keepwhile.actors.commands import Call
-from keepwhile.actors.reports import TopicStats
-from keepwhile.actors.vocabulary import REPLICATOR_PREFIX
+from keepwhile.actors.link.commands import Call
+from keepwhile.actors.model.reports import TopicStats
+from keepwhile.actors.model.vocabulary import REPLICATOR_PREFIX
 from keepwhile.gateway.core.core import Core
 
 # Gateways take turns while it fails, and all but one wait while it runs.

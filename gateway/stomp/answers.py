@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from keepwhile.actors.vocabulary import Code, Refused, Rejection
+from keepwhile.actors.model.vocabulary import Code, Refused, Rejection
 from keepwhile.gateway.core.publisher import Receipt
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.stomp.frames import Version, build

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, ClassVar
 
 from keepwhile import __version__
-from keepwhile.actors.vocabulary import Code, Outcome, Refused
+from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
 from keepwhile.gateway.core.channels import describe_channel
 from keepwhile.gateway.core.connection import Connection
 from keepwhile.gateway.core.consumer import Consumer

@@ -8,7 +8,7 @@ import json
 from datetime import datetime
 from typing import Any
 
-from keepwhile.actors.vocabulary import Refused
+from keepwhile.actors.model.vocabulary import Refused
 from keepwhile.gateway.core.message import AMQP_BODY_CONTENT_TYPE, TOPIC_EXCHANGE, Message
 from keepwhile.gateway.stomp import frames
 from keepwhile.gateway.stomp.destinations import parse_destination, quoted

@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from keepwhile.actors.batch import KEY_BYTES_MAX, make_route, split_route
-from keepwhile.actors.policy import TOPIC_KEYS, TopicPolicy
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.messages import KEY_BYTES_MAX, make_route, split_route
+from keepwhile.actors.model.policy import TOPIC_KEYS, TopicPolicy
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.message import TOPIC_EXCHANGE
 from keepwhile.gateway.stomp.frames import Frame
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.vocabulary import Code, Refused
 
 Version = Literal["1.0", "1.1", "1.2"]
 VERSIONS: tuple[Version, ...] = ("1.0", "1.1", "1.2")

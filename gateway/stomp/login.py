@@ -3,7 +3,7 @@
 import ipaddress
 import socket
 
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Peer
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.stomp.frames import VERSIONS, Frame, Version, whole_number

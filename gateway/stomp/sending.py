@@ -1,7 +1,7 @@
 """SEND frames, gathered into runs."""
 
-from keepwhile.actors.batch import Facts, Messages
-from keepwhile.actors.vocabulary import Encoding, Refused
+from keepwhile.actors.model.messages import Facts, Messages
+from keepwhile.actors.model.vocabulary import Encoding, Refused
 from keepwhile.gateway.core.message import TEXT_FACT_HEADERS, facts_of
 from keepwhile.gateway.core.publisher import Receipt
 from keepwhile.gateway.core.session import Session

@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
-from keepwhile.actors.vocabulary import Code, Encoding, Outcome, Refused
+from keepwhile.actors.model.vocabulary import Code, Encoding, Outcome, Refused
 from keepwhile.gateway.core.consumer import Consumer, Delivery
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.topology import generated_name

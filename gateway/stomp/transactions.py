@@ -1,6 +1,6 @@
 """A connection's open transactions."""
 
-from keepwhile.actors.vocabulary import Code, Outcome, Refused
+from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.transaction import Transaction
 from keepwhile.gateway.stomp.answers import first_failure

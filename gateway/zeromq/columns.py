@@ -2,10 +2,17 @@
 
 from msgspec.structs import replace
 
-from keepwhile.actors import native
-from keepwhile.actors.batch import KEY_BYTES_MAX, NO_FACTS, Facts, Messages, make_route, split_route
-from keepwhile.actors.policy import TTL_MS_MAX
-from keepwhile.actors.vocabulary import Code, Encoding, Refused
+from keepwhile.actors.model import native
+from keepwhile.actors.model.messages import (
+    KEY_BYTES_MAX,
+    NO_FACTS,
+    Facts,
+    Messages,
+    make_route,
+    split_route,
+)
+from keepwhile.actors.model.policy import TTL_MS_MAX
+from keepwhile.actors.model.vocabulary import Code, Encoding, Refused
 from keepwhile.gateway.core import encodings
 from keepwhile.gateway.core.consumer import Delivery
 from keepwhile.gateway.core.publisher import Receipt

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw, Struct, msgpack
 
-from keepwhile.actors import native
-from keepwhile.actors.records import User
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model import native
+from keepwhile.actors.model.records import User
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.connection import Connection
 from keepwhile.gateway.core.publisher import Publisher, Receipt
 from keepwhile.gateway.core.session import Session

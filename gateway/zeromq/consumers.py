@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from keepwhile.actors import native
-from keepwhile.actors.vocabulary import Code, Outcome, Refused
+from keepwhile.actors.model import native
+from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
 from keepwhile.gateway.core.consumer import Consumer, Delivery
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.zeromq.columns import run_of

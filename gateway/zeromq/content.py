@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 from msgspec import msgpack
 
-from keepwhile.actors.batch import Facts
-from keepwhile.actors.native import PROPERTIES_BYTES_MAX, Properties
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.messages import Facts
+from keepwhile.actors.model.native import PROPERTIES_BYTES_MAX, Properties
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.message import (
     AMQP_BODY_TYPE,
     FACT_HEADERS,

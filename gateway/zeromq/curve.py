@@ -11,9 +11,9 @@ from nacl.bindings import (
 )
 from nacl.exceptions import CryptoError
 
-from keepwhile.actors.curve import ServerKeys, key_bytes, key_text
-from keepwhile.actors.pipes import COMMAND, MORE
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.link.curve import ServerKeys, key_bytes, key_text
+from keepwhile.actors.link.pipes import COMMAND, MORE
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.zeromq.zmtp import METADATA, Write, check_metadata, frame, malformed
 
 _HELLO_BYTES = 200

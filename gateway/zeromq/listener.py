@@ -6,9 +6,9 @@ import ssl
 
 from msgspec.structs import replace
 
-from keepwhile.actors import runtime
-from keepwhile.actors.curve import server_keys
-from keepwhile.actors.settings import Settings
+from keepwhile.actors.host import runtime
+from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.link.curve import server_keys
 from keepwhile.gateway.core.access import Peer
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.listening import Stop, serve_stream

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from keepwhile.actors import commands, native
-from keepwhile.actors.vocabulary import DEFAULT_SUBSCRIPTION
+from keepwhile.actors.link import commands
+from keepwhile.actors.model import native
+from keepwhile.actors.model.vocabulary import DEFAULT_SUBSCRIPTION
 from keepwhile.gateway.core.consumer import Delivery, parse_start
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.topology import QueueInfo

@@ -8,7 +8,7 @@ pause nor hang up on one peer. On an ordinary connection all the core's limits a
 from collections.abc import Callable
 from typing import Protocol
 
-from keepwhile.actors.pipes import (
+from keepwhile.actors.link.pipes import (
     COMMAND,
     GREETING_BYTES,
     LONG,
@@ -17,7 +17,7 @@ from keepwhile.actors.pipes import (
     greeting,
     socket_type,
 )
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.vocabulary import Code, Refused
 
 _MECHANISM = slice(12, 32)
 _PING_CONTEXT = slice(7, 23)

@@ -1,7 +1,7 @@
 """Holds or rejects the publishers of a topic that is over its quota, or evicts its oldest."""
 
-from keepwhile.actors.commands import Step
-from keepwhile.actors.reports import TopicStats
+from keepwhile.actors.link.commands import Step
+from keepwhile.actors.model.reports import TopicStats
 
 INTERVAL_SECONDS = 1.0
 

@@ -1,7 +1,7 @@
 """Stops lagging cursors from holding the cache, and readmits those that caught up."""
 
-from keepwhile.actors.commands import Step
-from keepwhile.actors.reports import TopicStats
+from keepwhile.actors.link.commands import Step
+from keepwhile.actors.model.reports import TopicStats
 
 INTERVAL_SECONDS = 1.0
 

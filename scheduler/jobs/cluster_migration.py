@@ -1,7 +1,7 @@
 """Seals topics that move to another cluster, and sends consumers there once they have drained."""
 
-from keepwhile.actors.commands import Step
-from keepwhile.actors.reports import TopicStats
+from keepwhile.actors.link.commands import Step
+from keepwhile.actors.model.reports import TopicStats
 
 INTERVAL_SECONDS = 1.0
 

@@ -1,7 +1,7 @@
 """Brings the compacted view up to date once enough has been appended."""
 
-from keepwhile.actors.commands import Step
-from keepwhile.actors.reports import TopicStats
+from keepwhile.actors.link.commands import Step
+from keepwhile.actors.model.reports import TopicStats
 
 INTERVAL_SECONDS = 10.0
 

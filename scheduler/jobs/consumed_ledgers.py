@@ -1,7 +1,7 @@
 """Trims what every cursor has passed and retention has released."""
 
-from keepwhile.actors.commands import Step
-from keepwhile.actors.reports import TopicStats
+from keepwhile.actors.link.commands import Step
+from keepwhile.actors.model.reports import TopicStats
 
 INTERVAL_SECONDS = 5.0
 

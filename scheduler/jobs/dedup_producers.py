@@ -1,7 +1,7 @@
 """Forgets the sequence numbers of producers that have long been silent."""
 
-from keepwhile.actors.commands import Step
-from keepwhile.actors.reports import TopicStats
+from keepwhile.actors.link.commands import Step
+from keepwhile.actors.model.reports import TopicStats
 
 INTERVAL_SECONDS = 60.0
 

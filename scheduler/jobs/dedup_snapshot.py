@@ -1,7 +1,7 @@
 """Stores the producers' sequence numbers whole, so that a load replays little."""
 
-from keepwhile.actors.commands import Step
-from keepwhile.actors.reports import TopicStats
+from keepwhile.actors.link.commands import Step
+from keepwhile.actors.model.reports import TopicStats
 
 INTERVAL_SECONDS = 5.0
 

@@ -1,7 +1,7 @@
 """Removes subscriptions that nobody has used for long, with their backlog."""
 
-from keepwhile.actors.commands import Step
-from keepwhile.actors.reports import TopicStats
+from keepwhile.actors.link.commands import Step
+from keepwhile.actors.model.reports import TopicStats
 
 INTERVAL_SECONDS = 10.0
 

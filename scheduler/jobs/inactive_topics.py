@@ -1,7 +1,7 @@
 """Deletes idle topics: by `x-expires`, or by the policy `inactive-delete`."""
 
-from keepwhile.actors.commands import Step
-from keepwhile.actors.reports import TopicStats
+from keepwhile.actors.link.commands import Step
+from keepwhile.actors.model.reports import TopicStats
 
 INTERVAL_SECONDS = 1.0
 

@@ -1,7 +1,7 @@
 """Drops or dead-letters the messages whose TTL has run out."""
 
-from keepwhile.actors.commands import Step
-from keepwhile.actors.reports import TopicStats
+from keepwhile.actors.link.commands import Step
+from keepwhile.actors.model.reports import TopicStats
 
 INTERVAL_SECONDS = 0.1
 

@@ -1,8 +1,8 @@
 """Starts and stops replicators to other clusters, to match each topic's policy."""
 
-from keepwhile.actors.commands import Step
-from keepwhile.actors.reports import TopicStats
-from keepwhile.actors.vocabulary import REPLICATOR_PREFIX
+from keepwhile.actors.link.commands import Step
+from keepwhile.actors.model.reports import TopicStats
+from keepwhile.actors.model.vocabulary import REPLICATOR_PREFIX
 
 INTERVAL_SECONDS = 1.0
 

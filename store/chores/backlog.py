@@ -1,8 +1,8 @@
 """Chores about backlogs: quotas, and cursors that lag."""
 
-from keepwhile.actors.commands import Effect, Step
-from keepwhile.actors.ranges import ENDLESS
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.link.commands import Effect, Step
+from keepwhile.actors.model.ranges import ENDLESS
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.store.topics import intake
 from keepwhile.store.topics.subscription import Subscription
 from keepwhile.store.topics.topic import Topic

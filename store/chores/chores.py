@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from keepwhile.actors.commands import DuePage, Effect, ListDue, RunStep, Step
-from keepwhile.actors.policy import TopicPolicy
-from keepwhile.actors.ranges import ENDLESS
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.link.commands import DuePage, Effect, ListDue, RunStep, Step
+from keepwhile.actors.model.policy import TopicPolicy
+from keepwhile.actors.model.ranges import ENDLESS
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.store.chores import backlog, clusters, idleness, logs
 from keepwhile.store.topics import describe
 from keepwhile.store.topics.lifecycle import Use

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from keepwhile.actors.commands import Effect, Reader, Start, Step, Verdict
-from keepwhile.actors.frames import Dismiss
-from keepwhile.actors.ranges import ENDLESS
-from keepwhile.actors.vocabulary import LANE_SHIFT, REPLICATOR_PREFIX, Code, Outcome, Refused
+from keepwhile.actors.link.commands import Effect, Reader, Start, Step, Verdict
+from keepwhile.actors.link.frames import Dismiss
+from keepwhile.actors.model.ranges import ENDLESS
+from keepwhile.actors.model.vocabulary import LANE_SHIFT, REPLICATOR_PREFIX, Code, Outcome, Refused
 from keepwhile.store.topics.consumer import Consumer
 from keepwhile.store.topics.subscription import Subscription
 from keepwhile.store.topics.topic import Topic

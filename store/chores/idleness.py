@@ -1,9 +1,9 @@
 """Chores about things that nobody uses: topics, subscriptions and producers."""
 
-from keepwhile.actors.commands import Effect, Step
-from keepwhile.actors.policy import FOREVER
-from keepwhile.actors.ranges import ENDLESS
-from keepwhile.actors.vocabulary import DEFAULT_SUBSCRIPTION, REPLICATOR_PREFIX, Code, Refused
+from keepwhile.actors.link.commands import Effect, Step
+from keepwhile.actors.model.policy import FOREVER
+from keepwhile.actors.model.ranges import ENDLESS
+from keepwhile.actors.model.vocabulary import DEFAULT_SUBSCRIPTION, REPLICATOR_PREFIX, Code, Refused
 from keepwhile.store.topics.subscription import Subscription
 from keepwhile.store.topics.topic import Topic
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from keepwhile.actors.commands import Effect, Step
-from keepwhile.actors.policy import FOREVER
-from keepwhile.actors.ranges import ENDLESS
-from keepwhile.actors.vocabulary import LANE_SHIFT
+from keepwhile.actors.link.commands import Effect, Step
+from keepwhile.actors.model.policy import FOREVER
+from keepwhile.actors.model.ranges import ENDLESS
+from keepwhile.actors.model.vocabulary import LANE_SHIFT
 from keepwhile.store.storage import IndexRow
 from keepwhile.store.topics import compaction, expiry
 from keepwhile.store.topics.topic import Topic

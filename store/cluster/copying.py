@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import apsw
 
-from keepwhile.actors.checksums import unseal
-from keepwhile.actors.cluster import EPOCHS_PER_TERM
-from keepwhile.actors.directory import Connection
-from keepwhile.actors.ranges import ENDLESS
-from keepwhile.actors.settings import MIB, StartupError
+from keepwhile.actors.cluster.directory import Connection
+from keepwhile.actors.cluster.map import EPOCHS_PER_TERM
+from keepwhile.actors.host.settings import MIB, StartupError
+from keepwhile.actors.model.checksums import unseal
+from keepwhile.actors.model.ranges import ENDLESS
 from keepwhile.store.disk import STORE_OWNER, Disk, Key, cell_place, read_entry
 from keepwhile.store.storage import Damaged, EntryRow, Storage
 from keepwhile.store.storage.postgres import PostgresStorage, create_tables

@@ -5,10 +5,10 @@ from typing import Any, cast
 
 import zmq
 
-from keepwhile.actors import curve
-from keepwhile.actors.frames import Buffer
-from keepwhile.actors.settings import StartupError
-from keepwhile.actors.sockets import open_socket, readable, receive_parts, send_parts
+from keepwhile.actors.host.settings import StartupError
+from keepwhile.actors.link import curve
+from keepwhile.actors.link.frames import Buffer
+from keepwhile.actors.link.sockets import open_socket, readable, receive_parts, send_parts
 from keepwhile.store.peers import Address
 from keepwhile.store.routers import Incoming
 

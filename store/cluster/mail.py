@@ -4,7 +4,7 @@ import itertools
 import struct
 from typing import TYPE_CHECKING
 
-from keepwhile.actors.records import Exchange
+from keepwhile.actors.model.records import Exchange
 from keepwhile.store.disk import STORE_OWNER, Key
 
 if TYPE_CHECKING:

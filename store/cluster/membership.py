@@ -7,9 +7,9 @@ import threading
 import time
 from collections.abc import Iterator
 
-from keepwhile.actors.cluster import ClusterMap, Member, Share, bundle_of
-from keepwhile.actors.directory import LEASE_SECONDS, Directory, Unreachable
-from keepwhile.actors.vocabulary import Code, Refused, TopicState
+from keepwhile.actors.cluster.directory import LEASE_SECONDS, Directory, Unreachable
+from keepwhile.actors.cluster.map import ClusterMap, Member, Share, bundle_of
+from keepwhile.actors.model.vocabulary import Code, Refused, TopicState
 from keepwhile.store.storage import OutcomeUnknown
 from keepwhile.store.store import Store
 

@@ -5,14 +5,14 @@ import logging
 import time
 from collections.abc import Sequence
 
-from keepwhile.actors import runtime
-from keepwhile.actors.clock import Clock
-from keepwhile.actors.cluster import Member, cluster_keys, process_name
-from keepwhile.actors.directory import Directory, Unreachable
-from keepwhile.actors.flags import FEATURE_FLAGS
-from keepwhile.actors.frames import Buffer
-from keepwhile.actors.logs import configure_logging
-from keepwhile.actors.settings import Settings, StartupError
+from keepwhile.actors.cluster.directory import Directory, Unreachable
+from keepwhile.actors.cluster.map import Member, cluster_keys, process_name
+from keepwhile.actors.host import runtime
+from keepwhile.actors.host.clock import Clock
+from keepwhile.actors.host.logs import configure_logging
+from keepwhile.actors.host.settings import Settings, StartupError
+from keepwhile.actors.link.frames import Buffer
+from keepwhile.actors.model.flags import FEATURE_FLAGS
 from keepwhile.store.cluster.curve_router import CurveRouter, tcp_endpoint
 from keepwhile.store.cluster.membership import POLL_SECONDS, Membership
 from keepwhile.store.forwarding.forwarder import ReadHeaders

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from keepwhile.actors.batch import Batch, Messages
-from keepwhile.actors.matchers import DELAYED
-from keepwhile.actors.ranges import ENDLESS
-from keepwhile.actors.records import Exchange
-from keepwhile.actors.reports import SAMPLE_MESSAGES_MAX, DelayedMessage, Event, sample_of
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.model.matchers import DELAYED
+from keepwhile.actors.model.messages import Batch, Messages
+from keepwhile.actors.model.ranges import ENDLESS
+from keepwhile.actors.model.records import Exchange
+from keepwhile.actors.model.reports import SAMPLE_MESSAGES_MAX, DelayedMessage, Event, sample_of
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.store.disk import Key
 from keepwhile.store.storage import Damaged
 

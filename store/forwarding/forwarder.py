@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
-from keepwhile.actors import records
-from keepwhile.actors.batch import Batch, Death, Facts, Messages, make_route, split_route
-from keepwhile.actors.commands import Verdict
-from keepwhile.actors.reports import Event, sample_of
-from keepwhile.actors.routing import Targets, broker_headers
+from keepwhile.actors.link.commands import Verdict
+from keepwhile.actors.model import records
+from keepwhile.actors.model.messages import Batch, Death, Facts, Messages, make_route, split_route
+from keepwhile.actors.model.reports import Event, sample_of
+from keepwhile.actors.model.routing import Targets, broker_headers
 from keepwhile.store.disk import Key
 from keepwhile.store.storage import Damaged
 from keepwhile.store.topics import intake

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from keepwhile.actors.batch import split_route
-from keepwhile.actors.ranges import ENDLESS
-from keepwhile.actors.records import Will
+from keepwhile.actors.model.messages import split_route
+from keepwhile.actors.model.ranges import ENDLESS
+from keepwhile.actors.model.records import Will
 
 if TYPE_CHECKING:
     from keepwhile.store.store import Store

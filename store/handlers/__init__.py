@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from keepwhile.actors.commands import Command
+from keepwhile.actors.link.commands import Command
 
 if TYPE_CHECKING:
     from keepwhile.store.peers import Peer

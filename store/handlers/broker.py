@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from keepwhile.actors import commands
-from keepwhile.actors.reports import Counts, DelayedMessage, Event, StoreStatus, add_counts
-from keepwhile.actors.tuning import process_gauges
-from keepwhile.actors.vocabulary import Code, Refused, TopicState
+from keepwhile.actors.host.tuning import process_gauges
+from keepwhile.actors.link import commands
+from keepwhile.actors.model.reports import Counts, DelayedMessage, Event, StoreStatus, add_counts
+from keepwhile.actors.model.vocabulary import Code, Refused, TopicState
 from keepwhile.store.handlers import LATER, handles
 from keepwhile.store.peers import Peer
 from keepwhile.store.topics import describe

@@ -1,10 +1,12 @@
 """Commands of consumers."""
 
+# Compiled by mypyc.
+
 from typing import TYPE_CHECKING
 
-from keepwhile.actors import commands
-from keepwhile.actors.ranges import RangeSet
-from keepwhile.actors.vocabulary import Code, Outcome, Refused
+from keepwhile.actors.link import commands
+from keepwhile.actors.model.ranges import RangeSet
+from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
 from keepwhile.store.chores import clusters
 from keepwhile.store.handlers import LATER, handles
 from keepwhile.store.handlers.topics import use_unexpired

@@ -1,12 +1,14 @@
 """Commands of publishers."""
 
+# Compiled by mypyc.
+
 from typing import TYPE_CHECKING
 
-from keepwhile.actors import commands
-from keepwhile.actors.batch import Batch
-from keepwhile.actors.commands import Refusal, Verdict
-from keepwhile.actors.records import Exchange
-from keepwhile.actors.vocabulary import TopicState
+from keepwhile.actors.link import commands
+from keepwhile.actors.link.commands import Refusal, Verdict
+from keepwhile.actors.model.messages import Batch
+from keepwhile.actors.model.records import Exchange
+from keepwhile.actors.model.vocabulary import TopicState
 from keepwhile.store.chores import clusters
 from keepwhile.store.chores.backlog import over_quota_ms
 from keepwhile.store.handlers import handles

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from keepwhile.actors import commands
-from keepwhile.actors.commands import UNLIMITED, DuePage, Effect, Start
-from keepwhile.actors.frames import Dismiss
-from keepwhile.actors.ranges import ENDLESS, RangeSet
-from keepwhile.actors.reports import StoredRun, TopicRow, TopicStats
-from keepwhile.actors.vocabulary import (
+from keepwhile.actors.link import commands
+from keepwhile.actors.link.commands import UNLIMITED, DuePage, Effect, Start
+from keepwhile.actors.link.frames import Dismiss
+from keepwhile.actors.model.ranges import ENDLESS, RangeSet
+from keepwhile.actors.model.reports import StoredRun, TopicRow, TopicStats
+from keepwhile.actors.model.vocabulary import (
     LANE_SHIFT,
     REPLICATOR_PREFIX,
     Code,

@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from keepwhile.actors import commands, records
-from keepwhile.actors.commands import Declared, Deleted
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.link import commands
+from keepwhile.actors.link.commands import Declared, Deleted
+from keepwhile.actors.model import records
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.store import tables
 from keepwhile.store.handlers import LATER, handles
 from keepwhile.store.handlers.topics import delete_if_expired

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from keepwhile.actors.records import Binding, Exchange, Node, Topic
-from keepwhile.actors.routing import Router
+from keepwhile.actors.model.records import Binding, Exchange, Node, Topic
+from keepwhile.actors.model.routing import Router
 from keepwhile.store.metadata.tree import Doomed, Tree, why_need_lost, why_use_ended
 
 

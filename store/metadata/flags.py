@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from keepwhile.actors.flags import FEATURE_FLAGS, KEEP_WHILE_BINDINGS
-from keepwhile.actors.records import Flag, Node
-from keepwhile.actors.settings import StartupError
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.host.settings import StartupError
+from keepwhile.actors.model.flags import FEATURE_FLAGS, KEEP_WHILE_BINDINGS
+from keepwhile.actors.model.records import Flag, Node
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.store.metadata import binding_transaction
 from keepwhile.store.metadata.tree import Tree
 

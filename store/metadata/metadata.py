@@ -1,20 +1,22 @@
 """Every change to the tree: checked, given its conditions, written, and announced."""
 
+# Compiled by mypyc.
+
 import contextlib
 from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from keepwhile.actors import records
-from keepwhile.actors.cluster import Share
-from keepwhile.actors.commands import Amend, Declared, Import
-from keepwhile.actors.flags import KEEP_WHILE_BINDINGS
-from keepwhile.actors.frames import Delta
-from keepwhile.actors.policy import Policies
-from keepwhile.actors.records import Binding, Exchange, Node, Record, Removal, Topic
-from keepwhile.actors.routing import Router
-from keepwhile.actors.settings import Settings
-from keepwhile.actors.vocabulary import TAKEN_OVER, Code, Refused, not_found
+from keepwhile.actors.cluster.map import Share
+from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.link.commands import Amend, Declared, Import
+from keepwhile.actors.link.frames import Delta
+from keepwhile.actors.model import records
+from keepwhile.actors.model.flags import KEEP_WHILE_BINDINGS
+from keepwhile.actors.model.policy import Policies
+from keepwhile.actors.model.records import Binding, Exchange, Node, Record, Removal, Topic
+from keepwhile.actors.model.routing import Router
+from keepwhile.actors.model.vocabulary import TAKEN_OVER, Code, Refused, not_found
 from keepwhile.store.disk import STORE_OWNER, Disk, Key
 from keepwhile.store.metadata import binding_transaction
 from keepwhile.store.metadata.flags import Flags

@@ -4,10 +4,12 @@ A node is kept while all that it `needs` exists and, if it is `while_used`, unti
 that `uses` it goes. Nothing happens to a node that was never used, so no arming is stored.
 """
 
-from keepwhile.actors import records
-from keepwhile.actors.nodes import Nodes
-from keepwhile.actors.records import Node, Record, Removal
-from keepwhile.actors.vocabulary import Code, Refused
+# Compiled by mypyc.
+
+from keepwhile.actors.model import records
+from keepwhile.actors.model.nodes import Nodes
+from keepwhile.actors.model.records import Node, Record, Removal
+from keepwhile.actors.model.vocabulary import Code, Refused
 
 # The ids that a delete would remove, in order, each with the reason.
 Doomed = dict[int, str]

@@ -4,18 +4,18 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from keepwhile.actors import passwords, policy, records
-from keepwhile.actors.batch import pack
-from keepwhile.actors.matchers import (
+from keepwhile.actors.model import passwords, policy, records
+from keepwhile.actors.model.matchers import (
     DELAYED,
     HASH_WEIGHT_MAX,
     MATCHERS,
     MQTT_FILTER,
     matching_type,
 )
-from keepwhile.actors.nodes import Nodes
-from keepwhile.actors.records import Binding, Exchange, Record, Topic
-from keepwhile.actors.vocabulary import Code, QueueType, Refused, locked
+from keepwhile.actors.model.messages import pack
+from keepwhile.actors.model.nodes import Nodes
+from keepwhile.actors.model.records import Binding, Exchange, Record, Topic
+from keepwhile.actors.model.vocabulary import Code, QueueType, Refused, locked
 
 NAME_BYTES_MAX = 255
 _ARGUMENT_BYTES_MAX = 128 * 1024

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
-from keepwhile.actors.checksums import Damaged as Damaged
+from keepwhile.actors.model.checksums import Damaged as Damaged
 
 FORMAT_VERSION = 1
 

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 import psycopg
 
-from keepwhile.actors import directory
-from keepwhile.actors.cluster import ClusterMap
-from keepwhile.actors.directory import Database, one_line
-from keepwhile.actors.settings import StartupError
+from keepwhile.actors.cluster import directory
+from keepwhile.actors.cluster.directory import Database, one_line
+from keepwhile.actors.cluster.map import ClusterMap
+from keepwhile.actors.host.settings import StartupError
 from keepwhile.store.storage import (
     FORMAT_VERSION,
     INLINE_BYTES_MAX,

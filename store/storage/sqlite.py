@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import apsw
 
-from keepwhile.actors.settings import StartupError
+from keepwhile.actors.host.settings import StartupError
 from keepwhile.store.storage import (
     FORMAT_VERSION,
     INLINE_BYTES_MAX,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import apsw
 
-from keepwhile.actors.settings import MIB
+from keepwhile.actors.host.settings import MIB
 
 BUSY_TIMEOUT_MS = 2000
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import apsw
 
-from keepwhile.actors.files import sync
-from keepwhile.actors.settings import StartupError
+from keepwhile.actors.host.files import sync
+from keepwhile.actors.host.settings import StartupError
 from keepwhile.store.tools import Progress
 from keepwhile.store.tools.sqlite import database_in, open_snapshot
 

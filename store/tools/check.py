@@ -3,7 +3,7 @@
 import contextlib
 from functools import partial
 
-from keepwhile.actors.records import Topic
+from keepwhile.actors.model.records import Topic
 from keepwhile.store.disk import STORE_OWNER
 from keepwhile.store.storage import Damaged
 from keepwhile.store.tools import Inspected, Progress

@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
-from keepwhile.actors.batch import decoder
-from keepwhile.actors.checksums import Damaged, unseal
-from keepwhile.actors.ranges import ENDLESS
-from keepwhile.actors.settings import MIB
-from keepwhile.actors.vocabulary import LANE_SHIFT, OFFSET_MASK
+from keepwhile.actors.host.settings import MIB
+from keepwhile.actors.model.checksums import Damaged, unseal
+from keepwhile.actors.model.messages import decoder
+from keepwhile.actors.model.ranges import ENDLESS
+from keepwhile.actors.model.vocabulary import LANE_SHIFT, OFFSET_MASK
 from keepwhile.store.disk import STORE_OWNER, Key, cell_place, read_entry
 from keepwhile.store.storage import EntryRow
 from keepwhile.store.storage.sqlite import _ANSWERS

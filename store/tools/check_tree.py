@@ -5,13 +5,13 @@ from functools import partial
 
 import msgspec
 
-from keepwhile.actors.batch import decoder, pack
-from keepwhile.actors.checksums import Damaged, seal, unseal
-from keepwhile.actors.matchers import DELAYED
-from keepwhile.actors.nodes import Nodes
-from keepwhile.actors.records import Binding, Exchange, Node, Topic, Vhost
-from keepwhile.actors.settings import StartupError
-from keepwhile.actors.vocabulary import DEFAULT_SUBSCRIPTION
+from keepwhile.actors.host.settings import StartupError
+from keepwhile.actors.model.checksums import Damaged, seal, unseal
+from keepwhile.actors.model.matchers import DELAYED
+from keepwhile.actors.model.messages import decoder, pack
+from keepwhile.actors.model.nodes import Nodes
+from keepwhile.actors.model.records import Binding, Exchange, Node, Topic, Vhost
+from keepwhile.actors.model.vocabulary import DEFAULT_SUBSCRIPTION
 from keepwhile.store.disk import Key
 from keepwhile.store.metadata.metadata import BUILT_IN_EXCHANGES
 from keepwhile.store.tools import Inspected

@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from keepwhile.actors.batch import pack
-from keepwhile.actors.checksums import seal
+from keepwhile.actors.model.checksums import seal
+from keepwhile.actors.model.messages import pack
 from keepwhile.store.disk import cell_place
 from keepwhile.store.storage import Writes
 

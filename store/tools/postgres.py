@@ -1,7 +1,7 @@
 """The PostgreSQL engine as the tools need it."""
 
-from keepwhile.actors.directory import Directory, Unreachable
-from keepwhile.actors.settings import StartupError
+from keepwhile.actors.cluster.directory import Directory, Unreachable
+from keepwhile.actors.host.settings import StartupError
 from keepwhile.store.storage import FORMAT_VERSION
 from keepwhile.store.storage.postgres import PostgresStorage
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import msgspec
 
-from keepwhile.actors import runtime
-from keepwhile.actors.cluster import is_clustered
-from keepwhile.actors.files import sync
-from keepwhile.actors.settings import Settings, StartupError
+from keepwhile.actors.cluster.map import is_clustered
+from keepwhile.actors.host import runtime
+from keepwhile.actors.host.files import sync
+from keepwhile.actors.host.settings import Settings, StartupError
 from keepwhile.store.storage import Damaged
 from keepwhile.store.tools import Inspected, Progress
 from keepwhile.store.tools.check import check

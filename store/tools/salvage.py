@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import apsw
 
-from keepwhile.actors.ranges import ENDLESS
+from keepwhile.actors.model.ranges import ENDLESS
 from keepwhile.store.storage.sqlite import SqliteStorage
 from keepwhile.store.tools import Progress
 from keepwhile.store.tools.sqlite import open_snapshot

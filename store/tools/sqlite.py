@@ -5,7 +5,7 @@ from typing import Any
 
 import apsw
 
-from keepwhile.actors.settings import StartupError
+from keepwhile.actors.host.settings import StartupError
 from keepwhile.store.storage import FORMAT_VERSION, Damaged
 from keepwhile.store.storage.sqlite import _APPLICATION_ID, FILE_NAME, SqliteStorage
 

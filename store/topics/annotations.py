@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from keepwhile.actors.batch import Messages, pack
+from keepwhile.actors.model.messages import Messages, pack
 from keepwhile.store.topics.cursor import Cursor, Run
 
 # A cursor is written whole, so these bound every commit that moves it.

@@ -8,9 +8,9 @@ look ahead, so that a message whose key comes again is never written to the view
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from keepwhile.actors.commands import Effect
-from keepwhile.actors.ranges import ENDLESS
-from keepwhile.actors.vocabulary import Code, Outcome, Refused
+from keepwhile.actors.link.commands import Effect
+from keepwhile.actors.model.ranges import ENDLESS
+from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
 from keepwhile.store.disk import Key
 from keepwhile.store.topics.log import VIEW, Entry, Log
 

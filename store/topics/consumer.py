@@ -1,11 +1,13 @@
 """A consumer as the store sees it: its limits, and the deliveries that it holds."""
 
+# Compiled by mypyc.
+
 from typing import TYPE_CHECKING
 
-from keepwhile.actors.commands import UNLIMITED, Flow, Reader
-from keepwhile.actors.frames import Activity
-from keepwhile.actors.ranges import ENDLESS, RangeSet
-from keepwhile.actors.vocabulary import REPLICATOR_PREFIX, Outcome
+from keepwhile.actors.link.commands import UNLIMITED, Flow, Reader
+from keepwhile.actors.link.frames import Activity
+from keepwhile.actors.model.ranges import ENDLESS, RangeSet
+from keepwhile.actors.model.vocabulary import REPLICATOR_PREFIX, Outcome
 
 if TYPE_CHECKING:
     from keepwhile.store.peers import Peer

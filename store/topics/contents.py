@@ -2,9 +2,9 @@
 
 from collections.abc import Container
 
-from keepwhile.actors.batch import Batch, Messages
-from keepwhile.actors.records import Removal
-from keepwhile.actors.vocabulary import LANE_SHIFT
+from keepwhile.actors.model.messages import Batch, Messages
+from keepwhile.actors.model.records import Removal
+from keepwhile.actors.model.vocabulary import LANE_SHIFT
 from keepwhile.store.disk import Key
 from keepwhile.store.topics.data import TopicData
 from keepwhile.store.topics.log import VIEW

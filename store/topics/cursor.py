@@ -1,11 +1,13 @@
 """Which of a log's messages one subscription still has to get."""
 
+# Compiled by mypyc.
+
 from collections.abc import Iterator
 from typing import Any
 
-from keepwhile.actors.commands import Start
-from keepwhile.actors.ranges import RangeSet
-from keepwhile.actors.vocabulary import LANE_SHIFT
+from keepwhile.actors.link.commands import Start
+from keepwhile.actors.model.ranges import RangeSet
+from keepwhile.actors.model.vocabulary import LANE_SHIFT
 from keepwhile.store.topics.log import VIEW, Entry, Log
 from keepwhile.store.topics.states import CursorState
 

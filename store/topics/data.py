@@ -1,10 +1,18 @@
 """What a topic has while it is loaded: its log, its subscriptions and its producers."""
 
+# Compiled by mypyc.
+
 from typing import TYPE_CHECKING
 
-from keepwhile.actors.commands import Start
-from keepwhile.actors.ranges import ENDLESS, Range, RangeSet
-from keepwhile.actors.vocabulary import DEFAULT_SUBSCRIPTION, LANE_SHIFT, OFFSET_MASK, Code, Refused
+from keepwhile.actors.link.commands import Start
+from keepwhile.actors.model.ranges import ENDLESS, Range, RangeSet
+from keepwhile.actors.model.vocabulary import (
+    DEFAULT_SUBSCRIPTION,
+    LANE_SHIFT,
+    OFFSET_MASK,
+    Code,
+    Refused,
+)
 from keepwhile.store.disk import Key
 from keepwhile.store.topics.compaction import Progress
 from keepwhile.store.topics.consumer import Consumer

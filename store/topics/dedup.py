@@ -6,8 +6,8 @@ even though later ones were accepted.
 
 from collections.abc import Iterable
 
-from keepwhile.actors.batch import Facts
-from keepwhile.actors.ranges import RangeSet
+from keepwhile.actors.model.messages import Facts
+from keepwhile.actors.model.ranges import RangeSet
 from keepwhile.store.disk import Disk, Key
 
 # Beyond this, a producer's oldest gap counts as stored.

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from keepwhile.actors.reports import SubscriptionStats, TopicRow, TopicStats
-from keepwhile.actors.vocabulary import DEFAULT_SUBSCRIPTION, LANE_SHIFT
+from keepwhile.actors.model.reports import SubscriptionStats, TopicRow, TopicStats
+from keepwhile.actors.model.vocabulary import DEFAULT_SUBSCRIPTION, LANE_SHIFT
 from keepwhile.store.topics import compaction
 from keepwhile.store.topics.subscription import Subscription
 from keepwhile.store.topics.topic import Topic

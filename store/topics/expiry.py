@@ -7,7 +7,7 @@ that is due before one ahead of it gets a row in a sparse table of due times.
 import struct
 from typing import TYPE_CHECKING
 
-from keepwhile.actors.ranges import ENDLESS
+from keepwhile.actors.model.ranges import ENDLESS
 from keepwhile.store.disk import Key
 from keepwhile.store.topics.cursor import Cursor
 from keepwhile.store.topics.log import Entry

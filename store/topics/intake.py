@@ -1,11 +1,13 @@
 """Taking messages into a topic: duplicates, limits, lanes, and the append itself."""
 
+# Compiled by mypyc.
+
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from keepwhile.actors.batch import Batch, Facts
-from keepwhile.actors.commands import Refusal, Verdict
-from keepwhile.actors.ranges import ENDLESS
+from keepwhile.actors.link.commands import Refusal, Verdict
+from keepwhile.actors.model.messages import Batch, Facts
+from keepwhile.actors.model.ranges import ENDLESS
 from keepwhile.store.topics import expiry
 from keepwhile.store.topics.data import TopicData
 from keepwhile.store.topics.dedup import Producers

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from keepwhile.actors.matchers import spread
+from keepwhile.actors.model.matchers import spread
 from keepwhile.store.topics import expiry
 from keepwhile.store.topics.consumer import Consumer
 from keepwhile.store.topics.log import Entry

@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from keepwhile.actors.vocabulary import TopicState
+from keepwhile.actors.model.vocabulary import TopicState
 
 ACTIVE, FENCED, CLOSING, DELETING = TopicState
 

@@ -1,12 +1,14 @@
 """A topic's messages: entries on disk, and those in memory, which are a cache or transient."""
 
+# Compiled by mypyc.
+
 import functools
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 
-from keepwhile.actors.batch import Batch, Facts, Messages
-from keepwhile.actors.ranges import RangeSet
-from keepwhile.actors.vocabulary import LANE_SHIFT, OFFSET_MASK
+from keepwhile.actors.model.messages import Batch, Facts, Messages
+from keepwhile.actors.model.ranges import RangeSet
+from keepwhile.actors.model.vocabulary import LANE_SHIFT, OFFSET_MASK
 from keepwhile.store.disk import Disk, Key, read_entry
 from keepwhile.store.storage import Damaged, IndexRow
 from keepwhile.store.topics.states import LogState

@@ -1,9 +1,11 @@
 """A cursor and its consumers: who gets which message, and what a settlement does."""
 
+# Compiled by mypyc.
+
 from typing import TYPE_CHECKING, Any
 
-from keepwhile.actors.frames import Deliver
-from keepwhile.actors.vocabulary import (
+from keepwhile.actors.link.frames import Deliver
+from keepwhile.actors.model.vocabulary import (
     DEFAULT_SUBSCRIPTION,
     REPLICATOR_PREFIX,
     Code,

@@ -1,13 +1,15 @@
 """One topic: its state, and its data once that is loaded."""
 
+# Compiled by mypyc.
+
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from keepwhile.actors import records
-from keepwhile.actors.batch import Messages
-from keepwhile.actors.policy import TopicPolicy
-from keepwhile.actors.reports import Counts, Event, add_counts, sample_of
-from keepwhile.actors.vocabulary import REPLICATOR_PREFIX, Code, Refused, TopicState
+from keepwhile.actors.model import records
+from keepwhile.actors.model.messages import Messages
+from keepwhile.actors.model.policy import TopicPolicy
+from keepwhile.actors.model.reports import Counts, Event, add_counts, sample_of
+from keepwhile.actors.model.vocabulary import REPLICATOR_PREFIX, Code, Refused, TopicState
 from keepwhile.store.storage import Damaged
 from keepwhile.store.topics.consumer import Consumer
 from keepwhile.store.topics.data import TopicData

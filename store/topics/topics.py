@@ -1,16 +1,18 @@
 """All topics of a store: their ways through the lifecycle, and their upkeep between commands."""
 
+# Compiled by mypyc.
+
 import itertools
 import logging
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from keepwhile.actors import records
-from keepwhile.actors.cluster import EPOCHS_PER_TERM
-from keepwhile.actors.ranges import ENDLESS, RangeSet
-from keepwhile.actors.reports import Counts
-from keepwhile.actors.vocabulary import LANE_SHIFT, Code, Refused, TopicState
+from keepwhile.actors.cluster.map import EPOCHS_PER_TERM
+from keepwhile.actors.model import records
+from keepwhile.actors.model.ranges import ENDLESS, RangeSet
+from keepwhile.actors.model.reports import Counts
+from keepwhile.actors.model.vocabulary import LANE_SHIFT, Code, Refused, TopicState
 from keepwhile.store.disk import STORE_OWNER, Key
 from keepwhile.store.storage import Damaged
 from keepwhile.store.topics import compaction, contents, intake

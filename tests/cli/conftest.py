@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from keepwhile.cli.main import app
-from tests.http.api import Api
+from tests.gateway.http.api import Api
 
 
 class Cli:

@@ -3,8 +3,8 @@ import json
 import click
 import pika
 
-from tests.http.api import names
-from tests.support import eventually, unique
+from tests.gateway.http.api import names
+from tests.harness.support import eventually, unique
 
 
 def test_a_topic_is_operated(cli, api):

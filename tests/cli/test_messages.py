@@ -1,7 +1,7 @@
 import json
 
-from tests.http.api import payloads
-from tests.support import eventually
+from tests.gateway.http.api import payloads
+from tests.harness.support import eventually
 
 
 def test_bodies_make_the_round_trip_exactly(cli):

@@ -6,13 +6,14 @@ import itertools
 
 from msgspec import Raw
 
-from keepwhile.actors import commands, frames, records
-from keepwhile.actors.batch import Messages, make_route
-from keepwhile.actors.clock import Clock
-from keepwhile.actors.codec import Codec, result_decoder
-from keepwhile.actors.flags import FEATURE_FLAGS
-from keepwhile.actors.settings import Settings
-from keepwhile.actors.vocabulary import Encoding, Outcome, Refused
+from keepwhile.actors.host.clock import Clock
+from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.link import commands, frames
+from keepwhile.actors.link.codec import Codec, result_decoder
+from keepwhile.actors.model import records
+from keepwhile.actors.model.flags import FEATURE_FLAGS
+from keepwhile.actors.model.messages import Messages, make_route
+from keepwhile.actors.model.vocabulary import Encoding, Outcome, Refused
 from keepwhile.scheduler.runner import Runner
 from keepwhile.store.keeper import Keeper
 from keepwhile.store.storage.sqlite import SqliteStorage

@@ -2,10 +2,10 @@
 
 import pytest
 
-from keepwhile.actors import commands, frames
-from keepwhile.actors.batch import Facts
-from keepwhile.actors.ranges import RangeSet
-from keepwhile.actors.vocabulary import Outcome
+from keepwhile.actors.link import commands, frames
+from keepwhile.actors.model.messages import Facts
+from keepwhile.actors.model.ranges import RangeSet
+from keepwhile.actors.model.vocabulary import Outcome
 from tests.store.rig import Rig
 
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from keepwhile.actors import commands
-from keepwhile.actors.batch import Facts
-from keepwhile.actors.commands import Start, Verdict
-from keepwhile.actors.frames import Dismiss
-from keepwhile.actors.records import Binding, Exchange, Parameter, Topic
-from keepwhile.actors.vocabulary import Code, Outcome, Refused
+from keepwhile.actors.link import commands
+from keepwhile.actors.link.commands import Start, Verdict
+from keepwhile.actors.link.frames import Dismiss
+from keepwhile.actors.model.messages import Facts
+from keepwhile.actors.model.records import Binding, Exchange, Parameter, Topic
+from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
 from keepwhile.store.disk import Key
 from keepwhile.store.topics.contents import TOPICS_READ_MAX
 from keepwhile.store.topics.log import VIEW

@@ -4,11 +4,11 @@ from unittest import mock
 
 import pytest
 
-from keepwhile.actors.commands import Delete, EnableFlag, Import
-from keepwhile.actors.flags import FEATURE_FLAGS, KEEP_WHILE_BINDINGS, FeatureFlag
-from keepwhile.actors.records import Binding, Exchange, Flag
-from keepwhile.actors.settings import StartupError
-from keepwhile.actors.vocabulary import Refused
+from keepwhile.actors.host.settings import StartupError
+from keepwhile.actors.link.commands import Delete, EnableFlag, Import
+from keepwhile.actors.model.flags import FEATURE_FLAGS, KEEP_WHILE_BINDINGS, FeatureFlag
+from keepwhile.actors.model.records import Binding, Exchange, Flag
+from keepwhile.actors.model.vocabulary import Refused
 from keepwhile.store.metadata import flags
 from tests.store.rig import Rig, bodies_of, check_tree
 

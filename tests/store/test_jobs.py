@@ -5,15 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from keepwhile.actors import commands
-from keepwhile.actors.commands import Effect, ListDue, Step
-from keepwhile.actors.vocabulary import TopicState
+from keepwhile.actors.link import commands
+from keepwhile.actors.link.commands import Effect, ListDue, Step
+from keepwhile.actors.model.vocabulary import TopicState
 from keepwhile.scheduler.jobs import JOBS
 from keepwhile.scheduler.runner import Runner
 from keepwhile.store.storage import WriteFailed
-from tests.simulation.world import VirtualLoop
 from tests.store.rig import Rig, messages
 from tests.store.scenarios import SCENARIOS
+from tests.system.simulation.world import VirtualLoop
 
 every_job = pytest.mark.parametrize("job", JOBS)
 

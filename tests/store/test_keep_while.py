@@ -4,9 +4,9 @@ from itertools import pairwise
 
 import pytest
 
-from keepwhile.actors import commands
-from keepwhile.actors.commands import Delete, NamedBinding, Put
-from keepwhile.actors.records import (
+from keepwhile.actors.link import commands
+from keepwhile.actors.link.commands import Delete, NamedBinding, Put
+from keepwhile.actors.model.records import (
     Binding,
     Consumer,
     Exchange,
@@ -15,7 +15,7 @@ from keepwhile.actors.records import (
     User,
     Vhost,
 )
-from keepwhile.actors.vocabulary import Code, Refused, TopicState
+from keepwhile.actors.model.vocabulary import Code, Refused, TopicState
 from tests.store.rig import Rig, bodies_of, check_tree, messages
 
 

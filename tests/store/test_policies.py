@@ -5,9 +5,10 @@ import random
 
 import pytest
 
-from keepwhile.actors import commands, policy
-from keepwhile.actors.records import Parameter, Policy, Topic, Vhost
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.link import commands
+from keepwhile.actors.model import policy
+from keepwhile.actors.model.records import Parameter, Policy, Topic, Vhost
+from keepwhile.actors.model.vocabulary import Code, Refused
 from tests.store.rig import Rig
 
 DAY_MS = 86_400_000

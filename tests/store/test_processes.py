@@ -9,12 +9,12 @@ import pika
 import psutil
 import pytest
 
-from keepwhile.actors.records import Flag
+from keepwhile.actors.model.records import Flag
 from keepwhile.store.storage import FORMAT_VERSION
 from keepwhile.store.storage.sqlite import FILE_NAME, SqliteStorage
 from keepwhile.testing import Broker, BrokerError
+from tests.harness.support import eventually, unique
 from tests.store.rig import Rig
-from tests.support import eventually, unique
 
 
 @pytest.fixture(scope="module")

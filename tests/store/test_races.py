@@ -2,11 +2,11 @@
 
 import pytest
 
-from keepwhile.actors import commands
-from keepwhile.actors.batch import Facts
-from keepwhile.actors.commands import Amend, Compact, Delete, Publish, Unload, Verdict
-from keepwhile.actors.records import CellWrite
-from keepwhile.actors.vocabulary import Code, Outcome, Refused, TopicState
+from keepwhile.actors.link import commands
+from keepwhile.actors.link.commands import Amend, Compact, Delete, Publish, Unload, Verdict
+from keepwhile.actors.model.messages import Facts
+from keepwhile.actors.model.records import CellWrite
+from keepwhile.actors.model.vocabulary import Code, Outcome, Refused, TopicState
 from keepwhile.store.storage import WriteFailed
 from keepwhile.store.topics import annotations
 from tests.store.rig import bodies_of, messages

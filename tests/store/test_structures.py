@@ -3,10 +3,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keepwhile.actors.batch import make_route, mqtt_route
-from keepwhile.actors.matchers import MQTT_FILTER, PatternTrie, TopicMatcher
-from keepwhile.actors.ranges import ENDLESS, RangeSet
-from keepwhile.actors.records import Binding, Exchange
+from keepwhile.actors.model.matchers import MQTT_FILTER, PatternTrie, TopicMatcher
+from keepwhile.actors.model.messages import make_route, mqtt_route
+from keepwhile.actors.model.ranges import ENDLESS, RangeSet
+from keepwhile.actors.model.records import Binding, Exchange
 
 point = st.integers(0, 24)
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import pytest
 
-from keepwhile.actors import commands
-from keepwhile.actors.batch import Facts
-from keepwhile.actors.commands import Start, Verdict
-from keepwhile.actors.records import Topic
-from keepwhile.actors.vocabulary import Outcome
+from keepwhile.actors.link import commands
+from keepwhile.actors.link.commands import Start, Verdict
+from keepwhile.actors.model.messages import Facts
+from keepwhile.actors.model.records import Topic
+from keepwhile.actors.model.vocabulary import Outcome
 from keepwhile.store.topics import compaction
 from tests.store.rig import Rig, bodies_of
 

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from keepwhile.actors import commands, records
-from keepwhile.actors.flags import KEEP_WHILE_BINDINGS
-from keepwhile.actors.vocabulary import Refused
+from keepwhile.actors.link import commands
+from keepwhile.actors.model import records
+from keepwhile.actors.model.flags import KEEP_WHILE_BINDINGS
+from keepwhile.actors.model.vocabulary import Refused
 from keepwhile.store.metadata import flags
 from tests.store.rig import Rig, check_tree
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import inspect
 
-from keepwhile.actors.typed_text import NotUtf8, decode_typed_text
+from keepwhile.actors.host.typed_text import NotUtf8, decode_typed_text
 from keepwhile.gateway.http.definitions import schema
 
 _TRUTH = {"true": True, "false": False}

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from keepwhile import __version__
-from keepwhile.actors import records
+from keepwhile.actors.model import records
 from keepwhile.gateway.core.replica import Replica
 from keepwhile.gateway.http import pacing, shapes
 from keepwhile.gateway.http.definitions import schema

@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from keepwhile.actors import passwords, policy, records
-from keepwhile.actors.commands import Import, NamedBinding
-from keepwhile.actors.matchers import DELAYED, MATCHERS
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.link.commands import Import, NamedBinding
+from keepwhile.actors.model import passwords, policy, records
+from keepwhile.actors.model.matchers import DELAYED, MATCHERS
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.message import storable
 from keepwhile.gateway.core.replica import Replica

@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from keepwhile.actors.curve import key_bytes
-from keepwhile.actors.nodes import Nodes
-from keepwhile.actors.records import Parameter
-from keepwhile.actors.vocabulary import Code, QueueType, Refused
+from keepwhile.actors.link.curve import key_bytes
+from keepwhile.actors.model.nodes import Nodes
+from keepwhile.actors.model.records import Parameter
+from keepwhile.actors.model.vocabulary import Code, QueueType, Refused
 from keepwhile.gateway.http import shapes
 
 Table = dict[str, Any]

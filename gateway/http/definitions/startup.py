@@ -3,9 +3,9 @@
 import logging
 from pathlib import Path
 
-from keepwhile.actors.commands import Status
-from keepwhile.actors.records import Parameter
-from keepwhile.actors.settings import StartupError
+from keepwhile.actors.host.settings import StartupError
+from keepwhile.actors.link.commands import Status
+from keepwhile.actors.model.records import Parameter
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.http.definitions import importing
 

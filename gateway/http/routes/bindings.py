@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from msgspec import Struct, msgpack
 
-from keepwhile.actors.records import Binding, Exchange, Topic
+from keepwhile.actors.model.records import Binding, Exchange, Topic
 from keepwhile.gateway.core.message import storable
 from keepwhile.gateway.http import bodies, pacing, shapes
 from keepwhile.gateway.http.context import Context, exchange_name

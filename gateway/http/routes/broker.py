@@ -5,10 +5,10 @@ from operator import attrgetter
 from typing import Any
 
 from keepwhile import __version__
-from keepwhile.actors.commands import Call, Status
-from keepwhile.actors.matchers import DELAYED, MATCHERS
-from keepwhile.actors.records import Binding, Exchange, Parameter, Topic, Vhost
-from keepwhile.actors.vocabulary import TopicState
+from keepwhile.actors.link.commands import Call, Status
+from keepwhile.actors.model.matchers import DELAYED, MATCHERS
+from keepwhile.actors.model.records import Binding, Exchange, Parameter, Topic, Vhost
+from keepwhile.actors.model.vocabulary import TopicState
 from keepwhile.gateway.core.product import RABBITMQ_VERSION
 from keepwhile.gateway.http import counters, openapi, shapes
 from keepwhile.gateway.http.context import Context

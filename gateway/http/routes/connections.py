@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keepwhile.actors.commands import Call
+from keepwhile.actors.link.commands import Call
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.listing import Listing, listed, listed_rows
 from keepwhile.gateway.http.removals import Deletion, remove

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from keepwhile.actors.settings import MIB
+from keepwhile.actors.host.settings import MIB
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.definitions import exporting, importing
 from keepwhile.gateway.http.table import Answer, Json, Role, bad_request, route

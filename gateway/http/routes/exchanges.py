@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from keepwhile.actors.commands import ListDelayed, Reschedule
-from keepwhile.actors.matchers import DELAYED
-from keepwhile.actors.policy import TTL_MS_MAX
-from keepwhile.actors.records import Exchange
-from keepwhile.actors.vocabulary import Code, Refused
+from keepwhile.actors.link.commands import ListDelayed, Reschedule
+from keepwhile.actors.model.matchers import DELAYED
+from keepwhile.actors.model.policy import TTL_MS_MAX
+from keepwhile.actors.model.records import Exchange
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Right
 from keepwhile.gateway.http import bodies, shapes
 from keepwhile.gateway.http.context import Context, exchange_name

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from keepwhile.actors.commands import Status
-from keepwhile.actors.vocabulary import TopicState
+from keepwhile.actors.link.commands import Status
+from keepwhile.actors.model.vocabulary import TopicState
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.survey import listeners, survey
 from keepwhile.gateway.http.table import HttpError, Json, Role, route

@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from keepwhile.actors.commands import AdvanceClock, Call, EnableFlag
-from keepwhile.actors.flags import FEATURE_FLAGS
-from keepwhile.actors.policy import TTL_MS_MAX
-from keepwhile.actors.records import Flag
+from keepwhile.actors.link.commands import AdvanceClock, Call, EnableFlag
+from keepwhile.actors.model.flags import FEATURE_FLAGS
+from keepwhile.actors.model.policy import TTL_MS_MAX
+from keepwhile.actors.model.records import Flag
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.table import Json, Role, bad_request, missing, route
 

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from keepwhile.actors.settings import MIB
-from keepwhile.actors.vocabulary import Code, Outcome, Reason, Refused
+from keepwhile.actors.host.settings import MIB
+from keepwhile.actors.model.vocabulary import Code, Outcome, Reason, Refused
 from keepwhile.gateway.core.publisher import Problem
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.http import bodies

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from keepwhile.actors.commands import Put
-from keepwhile.actors.policy import check_definition
-from keepwhile.actors.records import DEFAULT_POLICY_PATH, Parameter, Policy
+from keepwhile.actors.link.commands import Put
+from keepwhile.actors.model.policy import check_definition
+from keepwhile.actors.model.records import DEFAULT_POLICY_PATH, Parameter, Policy
 from keepwhile.gateway.http import shapes
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.definitions.schema import ClusterSettings, check_global_parameter

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from keepwhile.actors.records import Topic
-from keepwhile.actors.reports import TopicRow
-from keepwhile.actors.vocabulary import TopicState
+from keepwhile.actors.model.records import Topic
+from keepwhile.actors.model.reports import TopicRow
+from keepwhile.actors.model.vocabulary import TopicState
 from keepwhile.gateway.http import counters, shapes
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.listing import Listing, listed

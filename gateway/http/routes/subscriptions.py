@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from keepwhile.actors import commands
-from keepwhile.actors.commands import UNLIMITED, Start
-from keepwhile.actors.settings import MIB
-from keepwhile.actors.vocabulary import Refused
+from keepwhile.actors.host.settings import MIB
+from keepwhile.actors.link import commands
+from keepwhile.actors.link.commands import UNLIMITED, Start
+from keepwhile.actors.model.vocabulary import Refused
 from keepwhile.gateway.http import bodies, pacing
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.routes.topics import T, in_use, stats_of

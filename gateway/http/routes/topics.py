@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from keepwhile.actors import commands
-from keepwhile.actors.policy import TopicPolicy, check_definition
-from keepwhile.actors.records import Topic
-from keepwhile.actors.reports import TopicRow, TopicStats
-from keepwhile.actors.vocabulary import Code, QueueType, Refused, TopicState
+from keepwhile.actors.link import commands
+from keepwhile.actors.model.policy import TopicPolicy, check_definition
+from keepwhile.actors.model.records import Topic
+from keepwhile.actors.model.reports import TopicRow, TopicStats
+from keepwhile.actors.model.vocabulary import Code, QueueType, Refused, TopicState
 from keepwhile.gateway.http import counters, pacing, shapes
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.listing import Listing, listed

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from keepwhile.actors import passwords
-from keepwhile.actors.commands import Put
-from keepwhile.actors.records import Permission, TopicPermission, User
+from keepwhile.actors.link.commands import Put
+from keepwhile.actors.model import passwords
+from keepwhile.actors.model.records import Permission, TopicPermission, User
 from keepwhile.gateway.http import accounts, shapes
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.listing import Listing, listed_rows

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from keepwhile.actors.commands import Import, Put
-from keepwhile.actors.records import Permission, Vhost
-from keepwhile.actors.vocabulary import QueueType
+from keepwhile.actors.link.commands import Import, Put
+from keepwhile.actors.model.records import Permission, Vhost
+from keepwhile.actors.model.vocabulary import QueueType
 from keepwhile.gateway.http import shapes
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.listing import Listing, listed_rows

@@ -8,8 +8,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from keepwhile.actors.commands import History
-from keepwhile.actors.reports import Event
+from keepwhile.actors.link.commands import History
+from keepwhile.actors.model.reports import Event
 from keepwhile.gateway.core import encodings
 from keepwhile.gateway.core.message import storable
 from keepwhile.gateway.http import bodies, pacing

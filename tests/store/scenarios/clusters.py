@@ -1,4 +1,4 @@
-from keepwhile.actors.records import Parameter
+from keepwhile.actors.model.records import Parameter
 from tests.store.scenarios import scenario
 
 

@@ -1,5 +1,5 @@
-from keepwhile.actors import commands
-from keepwhile.actors.batch import Facts
+from keepwhile.actors.link import commands
+from keepwhile.actors.model.messages import Facts
 from tests.store.rig import bodies_of
 from tests.store.scenarios import scenario
 

@@ -1,0 +1,1 @@
+"""Which store serves what, and how a process finds that out."""

@@ -1,0 +1,1 @@
+"""How processes talk: the catalogue of commands, their frames, and ZeroMQ sockets."""

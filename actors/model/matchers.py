@@ -1,0 +1,275 @@
+"""How each type of exchange picks among its bindings. All are kept up to date incrementally."""
+
+# Compiled by mypyc.
+
+import zlib
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from keepwhile.actors.model.messages import mqtt_name, split_route
+from keepwhile.actors.model.records import Binding, Exchange
+
+Headers = Callable[[], dict[str, Any]]
+
+# A topic binding with this argument holds an MQTT filter, and matches by MQTT's rules.
+MQTT_FILTER = "x-mqtt-filter"
+HASH_WEIGHT_MAX = 1000
+
+
+class Matcher:
+    """Fanout, and the base of the others."""
+
+    reads_headers = False
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._bindings: dict[int, Binding] = {}
+
+    def add(self, binding_id: int, binding: Binding) -> None:
+        self._bindings[binding_id] = binding
+
+    def remove(self, binding_id: int, binding: Binding) -> None:
+        del self._bindings[binding_id]
+
+    def match(self, route: bytes, headers: Headers) -> Iterable[int]:
+        """Destination ids, perhaps with repeats."""
+        return [binding.destination for binding in self._bindings.values()]
+
+
+class DirectMatcher(Matcher):
+    def __init__(self, exchange: Exchange) -> None:
+        self._by_key: dict[bytes, dict[int, int]] = {}
+
+    def add(self, binding_id: int, binding: Binding) -> None:
+        self._by_key.setdefault(binding.key.encode(), {})[binding_id] = binding.destination
+
+    def remove(self, binding_id: int, binding: Binding) -> None:
+        key = binding.key.encode()
+        del self._by_key[key][binding_id]
+        if not self._by_key[key]:
+            del self._by_key[key]
+
+    def match(self, route: bytes, headers: Headers) -> Iterable[int]:
+        found = self._by_key.get(split_route(route)[1])
+        return found.values() if found else ()
+
+
+class _Level:
+    __slots__ = ("children", "many", "one", "repeats", "values")
+
+    def __init__(self, repeats: bool) -> None:
+        self.children: dict[bytes, _Level] = {}
+        # The children for the two wildcards once more, as matching asks for them at every step.
+        self.one: _Level | None = None
+        self.many: _Level | None = None
+        self.values: dict[int, int] = {}
+        self.repeats = repeats
+
+
+class PatternTrie:
+    """Patterns of words, where `one` stands for any word and `#` for any number of words.
+
+    Matching keeps the set of levels still in play, so it never backtracks.
+    """
+
+    def __init__(self, one: bytes) -> None:
+        self._one = one
+        self._root = _Level(False)
+
+    def __bool__(self) -> bool:
+        return bool(self._root.children or self._root.values)
+
+    @staticmethod
+    def _without_double_hashes(words: list[bytes]) -> list[bytes]:
+        return [w for at, w in enumerate(words) if not (at and w == b"#" == words[at - 1])]
+
+    def add(self, words: list[bytes], key: int, value: int) -> None:
+        level = self._root
+        for word in self._without_double_hashes(words):
+            child = level.children.get(word)
+            if child is None:
+                child = level.children[word] = _Level(word == b"#")
+                self._note_wildcards(level)
+            level = child
+        level.values[key] = value
+
+    def remove(self, words: list[bytes], key: int) -> None:
+        words = self._without_double_hashes(words)
+        trail = [self._root]
+        for word in words:
+            trail.append(trail[-1].children[word])
+        del trail[-1].values[key]
+        for word in reversed(words):
+            level = trail.pop()
+            if level.values or level.children:
+                break
+            del trail[-1].children[word]
+            self._note_wildcards(trail[-1])
+
+    def _note_wildcards(self, level: _Level) -> None:
+        level.one, level.many = level.children.get(self._one), level.children.get(b"#")
+
+    def match(self, words: list[bytes], literal_start: bool = False) -> list[int]:
+        """With `literal_start`, no wildcard matches the first word (MQTT's rule for `$`)."""
+        start: _Level | None = self._root
+        if literal_start:
+            start, words = self._root.children.get(words[0]), words[1:]
+        if start is None:
+            return []
+        levels = [start]
+        entered: set[_Level] = (
+            set()
+        )  # A `#` stays in play once reached, so it is entered only once.
+        for word in words:
+            following = []
+            for level in levels:  # Grows meanwhile, as `#` may also stand for no word.
+                if level.repeats:
+                    following.append(level)
+                elif level.many is not None and level.many not in entered:
+                    entered.add(level.many)
+                    levels.append(level.many)
+                child = level.children.get(word)
+                if child is not None and child is not level.one and child is not level.many:
+                    following.append(child)
+                if level.one is not None:
+                    following.append(level.one)
+            if not following:
+                return []
+            levels = following
+        found: list[int] = []
+        for level in levels:
+            found += level.values.values()
+            if level.many is not None and level.many not in entered:
+                found += level.many.values.values()
+        return found
+
+
+class TopicMatcher(Matcher):
+    def __init__(self, exchange: Exchange) -> None:
+        self._keys = PatternTrie(b"*")
+        self._filters = PatternTrie(b"+")
+        self._has_filters = False
+
+    def _place(self, binding: Binding) -> tuple[PatternTrie, list[bytes]]:
+        key = binding.key.encode()
+        if MQTT_FILTER in binding.arguments:
+            self._has_filters = True
+            return self._filters, key.split(b"/")
+        return self._keys, key.split(b".") if key else []
+
+    def add(self, binding_id: int, binding: Binding) -> None:
+        trie, words = self._place(binding)
+        trie.add(words, binding_id, binding.destination)
+
+    def remove(self, binding_id: int, binding: Binding) -> None:
+        trie, words = self._place(binding)
+        trie.remove(words, binding_id)
+
+    def match(self, route: bytes, headers: Headers) -> Iterable[int]:
+        key_at = route[0] + 2
+        key = route[key_at : key_at + route[key_at - 1]]
+        found = self._keys.match(key.split(b".") if key else [])
+        if self._has_filters and (name := mqtt_name(route)):
+            found += self._filters.match(name.split(b"/"), name.startswith(b"$"))
+        return found
+
+
+def _comparable(value: Any) -> Any:
+    # Clients disagree on whether text is sent as a string or as bytes.
+    return value.encode() if isinstance(value, str) else value
+
+
+class HeadersMatcher(Matcher):
+    reads_headers = True
+
+    def match(self, route: bytes, headers: Headers) -> Iterable[int]:
+        present = headers()
+        return [
+            binding.destination
+            for binding in self._bindings.values()
+            if self._matches(binding.arguments, present)
+        ]
+
+    @staticmethod
+    def _matches(wanted: dict[str, Any], present: dict[str, Any]) -> bool:
+        mode = wanted.get("x-match", "all")
+        with_x = mode.endswith("-with-x")
+        agreements = (
+            name in present and (value is None or _comparable(value) == _comparable(present[name]))
+            for name, value in wanted.items()
+            if name != "x-match" and (with_x or not name.startswith("x-"))
+        )
+        return any(agreements) if mode.startswith("any") else all(agreements)
+
+
+class HashMatcher(Matcher):
+    """A ring on which a binding has as many shares as its key says."""
+
+    _POINTS_PER_SHARE = 32
+
+    def __init__(self, exchange: Exchange) -> None:
+        super().__init__(exchange)
+        header = exchange.arguments.get("hash-header")
+        by_property = exchange.arguments.get("hash-property")
+        # `read_headers` lists the hashable properties under names that start with a NUL.
+        self._header = header or (by_property and f"\0{by_property}")
+        self.reads_headers = bool(self._header)
+        self._ring: list[tuple[int, int]] | None = None
+
+    def add(self, binding_id: int, binding: Binding) -> None:
+        super().add(binding_id, binding)
+        self._ring = None
+
+    def remove(self, binding_id: int, binding: Binding) -> None:
+        super().remove(binding_id, binding)
+        self._ring = None
+
+    def _hash(self, route: bytes, headers: Headers) -> int:
+        value = headers().get(self._header) if self._header else split_route(route)[1]
+        return spread(value if isinstance(value, bytes) else str(value).encode())
+
+    def match(self, route: bytes, headers: Headers) -> Iterable[int]:
+        if self._ring is None:
+            # As in RabbitMQ, only a destination's first binding counts.
+            shares = {b.destination: int(b.key) for b in reversed(self._bindings.values())}
+            self._ring = sorted(
+                (spread(b"%d/%d" % (destination, point)), destination)
+                for destination, count in shares.items()
+                for point in range(count * self._POINTS_PER_SHARE)
+            )
+        if not self._ring:
+            return ()
+        at = bisect_right(self._ring, (self._hash(route, headers), 0))
+        return (self._ring[at % len(self._ring)][1],)
+
+
+class ModulusMatcher(HashMatcher):
+    def match(self, route: bytes, headers: Headers) -> Iterable[int]:
+        destinations = sorted({binding.destination for binding in self._bindings.values()})
+        if not destinations:
+            return ()
+        return (destinations[self._hash(route, headers) % len(destinations)],)
+
+
+def spread(data: bytes) -> int:
+    """A 32-bit hash that is the same in every process. CRC alone keeps similar keys too close."""
+    mixed = zlib.crc32(data) * 0x9E3779B1 & 0xFFFFFFFF
+    return (mixed ^ mixed >> 15) * 0x85EBCA6B & 0xFFFFFFFF
+
+
+DELAYED = "x-delayed-message"
+MATCHERS: dict[str, type[Matcher]] = {
+    "direct": DirectMatcher,
+    "fanout": Matcher,
+    "topic": TopicMatcher,
+    "headers": HeadersMatcher,
+    "x-consistent-hash": HashMatcher,
+    "x-modulus-hash": ModulusMatcher,
+}
+
+
+def matching_type(exchange: Exchange) -> str:
+    """The type by which an exchange routes, which for a delayed one is an argument."""
+    if exchange.type == DELAYED:
+        return str(exchange.arguments.get("x-delayed-type"))
+    return exchange.type

@@ -1,1 +1,0 @@
-from tests.postgres import database, postgres  # noqa: F401

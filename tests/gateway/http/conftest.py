@@ -1,0 +1,40 @@
+import pika
+import pytest
+
+from tests.gateway.http.api import Api
+from tests.harness.support import quick_hash, unique
+
+
+@pytest.fixture
+def api(broker, vhost):
+    return Api(broker, vhost)
+
+
+@pytest.fixture
+def channel(api):
+    connection = pika.BlockingConnection(pika.URLParameters(api.broker.amqp_url_for(api.vhost)))
+    confirming = connection.channel()
+    confirming.confirm_delivery()
+    yield confirming
+    try:
+        connection.close()
+    except pika.exceptions.AMQPError:
+        pass  # The test had it closed.
+
+
+@pytest.fixture
+def make_user(api):
+    """`make_user(tags, configure, write, read)` gives an `Api` that is logged in as a new user."""
+    made = []
+
+    def make(tags, *patterns):
+        made.append(name := unique("user"))
+        api.put(f"/api/users/{name}", {"password_hash": quick_hash("pässword"), "tags": tags})
+        if patterns:
+            rights = dict(zip(("configure", "write", "read"), patterns, strict=True))
+            api.put(f"/api/permissions/~/{name}", rights)
+        return Api(api.broker, api.vhost, (name, "pässword"))
+
+    yield make
+    for name in made:
+        api.broker.http("DELETE", f"/api/users/{name}")

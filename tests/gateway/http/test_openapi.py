@@ -1,0 +1,157 @@
+"""The description is true: every operation in it works, for those whom it names and nobody else.
+
+`Api` also checks every answer in the other tests against it.
+"""
+
+import re
+from pathlib import Path
+from urllib.parse import quote
+
+import pika
+import pytest
+
+from keepwhile.testing import Broker
+from tests.gateway.http.api import Api, operations
+
+DOCS = Path(__file__).parents[3] / "docs"
+TAGS = ("management", "policymaker", "monitoring")
+RIGHTS = {"configure": ".*", "write": ".*", "read": ".*"}
+BODIES = {
+    "ExchangeBody": {"type": "x-delayed-message", "arguments": {"x-delayed-type": "topic"}},
+    "PublishBody": {"routing_key": "k", "payload": "m"},
+    "GetBody": {"ackmode": "ack_requeue_true"},
+    "BindingBody": {"routing_key": "k"},
+    "SeekBody": {"position": "first"},
+    "SkipBody": {"count": 1},
+    "NewTime": {"delay_ms": 60_000},
+    "UserBody": {"password_hash": ""},
+    "PermissionBody": RIGHTS,
+    "TopicPermissionBody": {"exchange": "x", "write": ".*", "read": ".*"},
+    "PolicyBody": {"pattern": "q", "definition": {"max-length": 9}},
+    "ClusterSettings": {"url": "tcp://127.0.0.1:1"},
+    "ValueBody": {"value": 1},
+    "Advance": {"advance_seconds": 0},
+}
+# What `{name}` is, by the word that follows /api/.
+NAMES = {
+    "exchanges": "x",
+    "jobs": "compaction",
+    "nodes": "store-0",
+    "feature-flags": "tie_binding_to_dest_with_keep_while_cond",
+}
+
+
+@pytest.fixture(scope="module")
+def broker():
+    with Broker() as private:
+        yield private
+
+
+def body_of(operation):
+    if "requestBody" not in operation:
+        return None
+    schema = operation["requestBody"]["content"]["application/json"]["schema"]
+    return BODIES.get(schema.get("$ref", "").rpartition("/")[2], {})
+
+
+class World:
+    """Makes sure that all that a path names exists."""
+
+    def __init__(self, broker):
+        self.api = Api(broker, "v")
+        self.connection = None
+
+    def build(self):
+        self.api.post(
+            "/api/definitions",
+            {
+                "vhosts": [{"name": "v"}],
+                "users": [{"name": "u"}],
+                "permissions": [{"user": user, "vhost": "v", **RIGHTS} for user in ("u", "guest")],
+                "topic_permissions": [{"user": "u", "vhost": "v", **BODIES["TopicPermissionBody"]}],
+                "global_parameters": [{"name": "q", "value": 1}],
+                "keepwhile_clusters": [{"name": "q", **BODIES["ClusterSettings"]}],
+                "policies": [{"vhost": "v", "name": "q", **BODIES["PolicyBody"]}],
+                "exchanges": [{"vhost": "v", "name": "x", **BODIES["ExchangeBody"]}],
+                "queues": [{"vhost": "v", "name": "q"}],
+                "bindings": [{"vhost": "v", "source": "x", "destination": "q", "routing_key": "k"}],
+            },
+        )
+
+    def path(self, template):
+        api, subject = self.api, [*template.split("/"), ""][2]
+        values = {"vhost": "v", "user": "u", "exchange": "x", "source": "x", "destination": "q"}
+        values |= {"kind": "q", "properties_key": "k", "subscription": "s", "protocols": "amqp"}
+        values |= {"name": NAMES.get(subject, "q"), "port": api.broker.http_port}
+        if "{subscription}" in template:
+            api.put("/api/topics/v/q/subscriptions/s")
+        if "{id}" in template:
+            api.publish("k", "m", exchange="x", headers={"x-delay": 60_000})
+            values["id"] = api.get("/api/exchanges/v/x/delayed")["items"][0]["id"]
+        if subject in ("connections", "channels") and "{name}" in template:
+            self.connection = pika.BlockingConnection(pika.URLParameters(api.broker.amqp_url))
+            self.connection.channel()
+            values["name"] = quote(api.get(f"/api/{subject}")[-1]["name"])
+        return template.format_map(values)
+
+
+def test_every_described_operation_works(broker):
+    world, api = World(broker), Api(broker)
+    world.build()
+    for (method, template), operation in operations(broker).items():
+        if template.endswith("/transfer"):  # It needs a second store, and so PostgreSQL.
+            assert "no other store" in api.refusal(412, method, world.path(template))
+            api.succeeded.add((method, template))
+            continue
+        api.ok(method, world.path(template), body_of(operation))
+        if method == "DELETE" or template.endswith(("/fence", "/unload")):
+            broker.http("DELETE", "/api/queues/v/q")
+            world.build()
+    assert api.succeeded == operations(broker).keys()
+
+
+def test_every_operation_admits_only_the_tags_that_it_names(broker):
+    for tag in ("untagged", *TAGS):
+        Api(broker).put(f"/api/users/{tag}", {"password": tag, "tags": tag})
+    public = set()
+    for (method, template), operation in operations(broker).items():
+        path = re.sub(r"\{\w+\}", "nothing", template)
+        if operation.get("security") == []:
+            public.add(template)
+            continue
+        for tag in ("untagged", *TAGS):
+            if tag not in operation["x-user-tags"]:
+                assert "needs the tag" in Api(broker, auth=(tag, tag)).refusal(401, method, path)
+        Api(broker, auth=False).refusal(401, method, path)
+    assert public == {"/api/openapi.json", "/health/live", "/health/ready"}
+
+
+def test_values_of_the_wrong_kind_never_cause_a_fault(broker):
+    world, api = World(broker), Api(broker)
+    world.build()
+    schemas = api.get("/api/openapi.json")["components"]["schemas"]
+    for (method, template), operation in operations(broker).items():
+        if method == "DELETE" or template.endswith(("/fence", "/unload", "/clock")):
+            continue
+        path = world.path(template)
+        for parameter in operation["parameters"]:
+            if parameter["in"] == "query" and parameter["name"] in ("after", "position", "sort"):
+                api.call(method, f"{path}?{parameter['name']}={'9' * 30}%00", body_of(operation))
+        shape = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
+        fields = schemas.get(shape.get("schema", {}).get("$ref", "").rpartition("/")[2], {})
+        for field in fields.get("properties", ()):
+            for value in (1 << 70, "é" * 300, {"a": [None]}):
+                api.call(method, path, body_of(operation) | {field: value})
+    assert "Traceback" not in broker.logs()
+
+
+def test_the_manual_names_every_route(broker):
+    text = (DOCS / "http-api.md").read_text() + (DOCS / "monitoring.md").read_text()
+    text = re.sub(r"(?<=[ `])S\b", "T/subscriptions/{subscription}", text)
+    text = re.sub(r"(?<=[ `])T\b", "/api/topics/{vhost}/{name}", text)
+    documented = {
+        (method, path)
+        for methods, path in re.findall(r"`((?:[A-Z]+,? )+)(/[^`]*)`", text)
+        for method in methods.replace(",", "").split()
+    }
+    assert documented == operations(broker).keys()

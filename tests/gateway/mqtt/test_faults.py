@@ -1,0 +1,149 @@
+"""Crashes and the passing of time, on a broker that other tests do not share."""
+
+import time
+
+import pytest
+
+from tests.gateway.mqtt.raw import (
+    PUBACK,
+    PUBCOMP,
+    PUBLISH,
+    PUBREC,
+    PUBREL,
+    Will,
+    connect_packet,
+    payloads,
+)
+
+
+@pytest.fixture
+def connect(connect_own):
+    return connect_own
+
+
+def test_sessions_retained_messages_and_qos_2_state_survive_a_kill(own_broker, connect, topic):
+    subscriber, publisher = connect.lasting("reader"), connect.lasting("writer", 4)
+    subscriber.subscribe(topic, options=2, SubscriptionIdentifier=8)
+    subscriber.subscribe(f"$share/g/{topic}/shared")
+    publisher.publish(f"{topic}/state", b"on", retain=True)
+    publisher.publish(topic, b"released", 2)
+    publisher.send(publisher.publish_packet(topic, b"unreleased", 2, id=77))
+    publisher.expect(PUBREC)
+    released, unanswered = subscriber.expect(PUBLISH), subscriber.expect(PUBLISH)
+    subscriber.ack(PUBREC, released.id)
+    subscriber.expect(PUBREL)
+
+    own_broker.kill()
+    own_broker.start()
+
+    publisher = connect.lasting("writer", 4)
+    assert publisher.connack.present
+    publisher.publish(topic, b"unreleased", 2, id=77, dup=True)
+    publisher.publish(topic, b"end")
+    subscriber = connect.lasting("reader")
+    assert subscriber.expect(PUBREL).id == released.id
+    subscriber.ack(PUBCOMP, released.id)
+    (again,) = subscriber.receive_until(b"end")
+    assert (again.id, again.payload, again.dup) == (unanswered.id, b"unreleased", True)
+    assert again.properties == {"SubscriptionIdentifier": [8]}
+    publisher.publish(f"{topic}/shared", b"shared")
+    assert subscriber.receive().payload == b"shared"
+    subscriber.subscribe(f"{topic}/+")
+    assert subscriber.receive().payload == b"on"
+
+
+def test_a_will_is_sent_when_its_gateway_is_killed(own_broker, connect, topic):
+    watcher = connect(gateway="gateway-0")
+    watcher.subscribe(topic)
+    connect(gateway="gateway-1", will=Will(topic, retain=True))
+    own_broker.kill("gateway-1")
+    own_broker.start()
+    assert watcher.receive().payload == b"gone"
+    watcher.subscribe(topic)
+    assert watcher.receive().retain
+
+
+def test_clients_stay_connected_through_a_store_crash(own_broker, connect, topic, client_id):
+    subscriber, publisher = connect.lasting(client_id), connect(will=Will(topic))
+    subscriber.subscribe(topic, options=2)
+    publisher.publish(topic, b"before", 2)
+    own_broker.kill("store")
+    publisher.send(publisher.publish_packet(topic, b"during", 1))
+    own_broker.start()
+    assert publisher.expect(PUBACK).reason == 0
+    publisher.publish(topic, b"end")
+    assert payloads(subscriber.receive_until(b"end")) == [b"before", b"during"]
+
+
+def test_a_session_expires_after_the_interval_that_it_last_asked_for(
+    own_broker, connect, client_id
+):
+    client = connect.lasting(client_id, SessionExpiryInterval=100)
+    own_broker.advance_clock(200)
+    client.disconnect(SessionExpiryInterval=1000)
+    own_broker.advance_clock(900)
+    client = connect.lasting(client_id, SessionExpiryInterval=100)
+    assert client.connack.present
+    client.disconnect()
+    own_broker.advance_clock(101)
+    assert not connect.lasting(client_id).connack.present
+
+
+def test_a_will_waits_for_its_delay_or_the_end_of_its_session(own_broker, connect, topic):
+    watcher = connect()
+    watcher.subscribe(topic)
+    for name, delay, expiry in (("delay", 100, 1000), ("expiry", 1000, 200), ("back", 100, 1000)):
+        will = Will(topic, name.encode(), properties={"WillDelayInterval": delay})
+        client = connect.lasting(topic + name, will=will, SessionExpiryInterval=expiry)
+        client.disconnect(reason=0x04)
+    connect.lasting(topic + "back")
+    own_broker.advance_clock(50)
+    watcher.publish(topic, b"end")
+    assert watcher.receive_until(b"end") == []
+    own_broker.advance_clock(60)
+    assert watcher.receive().payload == b"delay"
+    own_broker.advance_clock(100)
+    assert watcher.receive().payload == b"expiry"
+
+
+def test_messages_expire_and_say_how_long_they_have_left(own_broker, connect, topic, client_id):
+    away, slow, publisher = connect.lasting(client_id), connect(ReceiveMaximum=1), connect()
+    away.subscribe(f"{topic}/+")
+    away.disconnect()
+    slow.subscribe(f"{topic}/+", topic)
+    publisher.publish(topic, b"blocks the way")
+    publisher.publish(f"{topic}/a", b"short", retain=True, MessageExpiryInterval=100)
+    publisher.publish(f"{topic}/b", b"long", retain=True, MessageExpiryInterval=1000)
+    own_broker.advance_clock(400)
+    assert slow.receive().payload == b"blocks the way"
+    late = connect()
+    late.subscribe(f"{topic}/+")
+    for client in (connect.lasting(client_id), slow, late):
+        message = client.receive()
+        assert message.payload == b"long"
+        assert 500 < message.properties["MessageExpiryInterval"] <= 600
+
+
+def test_the_message_size_limit_is_announced_and_kept(connect, topic):
+    client = connect()
+    assert client.connack.properties["MaximumPacketSize"] == 10_000
+    assert client.publish(topic, bytes(10_000)).reason == 0x10
+    client.send(client.publish_packet(topic, bytes(10_001)))
+    assert [word.reason for word in client.last_words()] == [0x95]
+
+
+def test_rapid_takeovers_on_one_gateway_refuse_nobody(own_broker, connect, topic, client_id):
+    own_broker.stop("gateway-1")
+    rivals = []
+    for number in range(200):
+        rivals.append(connect.socket())
+        rivals[-1].send(connect_packet(client_id, will=Will(topic)))
+        time.sleep(number % 10 / 10_000)  # So that each step of connecting gets interrupted.
+    # A rival that is itself taken over before its CONNACK hears "server unavailable".
+    assert {rival.read().reason for rival in rivals} in ({0}, {0, 0x88})
+
+
+def test_a_stopping_gateway_says_so(own_broker, connect):
+    client = connect(gateway="gateway-1")
+    own_broker.stop("gateway-1")
+    assert [word.reason for word in client.last_words()] == [0x8B]

@@ -1,0 +1,119 @@
+"""Links while stores stall and change, with the order of events chosen by the test."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from keepwhile.actors.cluster.map import TREE, bundle_of
+from keepwhile.actors.cluster.stores import Seat
+from keepwhile.actors.host.clock import Clock
+from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.link import frames
+from keepwhile.actors.link.codec import Codec
+from keepwhile.actors.link.commands import Publish, Refusal, Resync, Verdict
+from keepwhile.actors.link.link import Identity, Link
+from keepwhile.gateway.core.core import Core
+from keepwhile.gateway.core.publisher import Receipt
+from keepwhile.store.peers import answer_to
+from tests.store.rig import Rig, messages
+
+MOVING, OTHER, THIRD = 1, 2, 3
+
+
+class ScriptedStore:
+    """Answers only when it is told to. Like a real one, it bounces all that follows a bounce."""
+
+    def __init__(self, topics, closing=False):
+        self.seat = Seat("store", self._dial, [bundle_of(topic) for topic in topics])
+        self.stored = []
+        self._closing, self._waiting = closing, set()
+        self._codec, self._inbox, self._number = Codec(), [], 0
+
+    def _dial(self, on_message):
+        self._on_message = on_message
+        return SimpleNamespace(send=self._inbox.append, close=lambda: None)
+
+    def _result(self, command):
+        if isinstance(command, Resync):
+            self._waiting = set(command.waiting)
+        elif not isinstance(command, Publish):
+            if self._closing:
+                return Verdict.CLOSING
+            self._waiting.discard(command.topic)
+        elif self._closing or self._waiting & set(command.targets):
+            return [Refusal(topic, Verdict.CLOSING) for topic in command.targets]
+        else:
+            self.stored += command.batch.unpack().bodies
+        return None
+
+    async def answer(self):
+        for _ in range(5):
+            await asyncio.sleep(0)
+            while self._inbox:
+                turn = self._codec.decode_up(self._inbox.pop(0)[0])
+                replies = []
+                for sequence, raw, _ in getattr(turn, "commands", ()):
+                    result = self._result(self._codec.decode_command(raw, []))
+                    replies.append(answer_to(sequence, result))
+                self._number += 1
+                self._on_message(self._codec.encode(frames.Notices(self._number, 0, 0, replies)))
+
+
+@pytest.mark.parametrize("split_twice", [False, True])
+@pytest.mark.interpreted
+def test_a_publish_that_a_move_splits_is_not_overtaken(split_twice):
+    async def scenario():
+        core = Core(Settings(), "gateway", None, Clock())
+        answered, receipts = [], []
+
+        def rearrange(stores):
+            seats = {term: store.seat for term, store in stores.items()}
+            core.stores.rearrange({1: Seat("tree", lambda _: None, [TREE]), **seats}, {})
+
+        def publish(body, *targets):
+            publisher = SimpleNamespace(answer_finished=lambda: answered.append(body))
+            receipts.append(Receipt(publisher, messages([body]), None))
+            core.appends.send(receipts[-1], targets, [0], messages([body]).pack())
+            receipts[-1].part_done()
+
+        slow, third, last = (ScriptedStore([topic]) for topic in (OTHER, THIRD, MOVING))
+        closing = ScriptedStore([MOVING], closing=True)
+        rearrange({2: ScriptedStore([MOVING, OTHER, THIRD])})
+        publish(b"first", MOVING, OTHER, THIRD)
+        publish(b"second", MOVING)
+        if split_twice:
+            rearrange({3: slow, 4: ScriptedStore([MOVING, THIRD])})
+        rearrange({3: slow, 5: third, 6: closing})
+        await closing.answer()
+        rearrange({3: slow, 5: third, 7: last})
+        while not answered:
+            await last.answer()
+        await third.answer()
+        assert answered == [b"second"]
+        await slow.answer()
+        await last.answer()
+        assert last.stored == [b"first", b"second"]
+        assert slow.stored == third.stored == [b"first"]
+        assert answered == [b"second", b"first"]
+        assert not any(receipt.waiting or receipt.problems for receipt in receipts)
+
+    asyncio.run(asyncio.wait_for(scenario(), 30))
+
+
+def test_a_store_that_wakes_to_a_pile_of_hellos_answers_the_newest_connection_once():
+    async def dial_three_times():
+        hellos = []
+        wire = SimpleNamespace(send=hellos.append, close=lambda: None)
+        link = Link(lambda _: wire, SimpleNamespace(revision=0), Identity("scheduler", "s", "s"))
+        link.redial()
+        link.redial()
+        link.close()
+        return hellos
+
+    rig, hellos = Rig(), asyncio.run(dial_three_times())
+    answered = []
+    for connection in (0, 2, 1, 0, 2, 1, 2, 0):
+        outgoing = rig.keeper.turn([(f"connection {connection}", hellos[connection])])
+        answered += [address for address, _ in outgoing]
+    assert answered == ["connection 0", "connection 2"]

@@ -1,0 +1,1 @@
+"""Runs the same random operations on RabbitMQ and on Keepwhile: `make differential`."""

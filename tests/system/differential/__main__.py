@@ -1,0 +1,80 @@
+"""Starts both brokers, plays each seed on both, and exits with 1 if any of them differs."""
+
+import argparse
+import sys
+import time
+from contextlib import ExitStack, closing
+
+from bench.brokers.peers import RabbitMQ
+from bench.errors import BenchError
+from keepwhile.testing import Broker
+from tests.system.differential.operations import Generator
+from tests.system.differential.player import Player
+
+# Dead-lettering and deliveries are not done when an operation is answered.
+SETTLE_SECONDS = 2
+
+
+def first_difference(seed, length, urls):
+    """None, or the operations up to the first difference and what each broker showed."""
+    generator = Generator(seed)
+    operations = generator.sequence(length)
+    with ExitStack() as stack:
+        world = generator.queue_names, generator.exchange_names, generator.quorum
+        players = [stack.enter_context(closing(Player(url, *world))) for url in urls]
+        for done, operation in enumerate(operations, 1):
+            theirs, ours = ({"answer": player.play(*operation)} for player in players)
+            if theirs == ours:
+                theirs, ours = settled(players)
+            if theirs != ours:
+                return operations[:done], theirs, ours
+    return None
+
+
+def settled(players):
+    """Looks until both show the same, or the time is up."""
+    deadline = time.monotonic() + SETTLE_SECONDS
+    while True:
+        theirs, ours = (player.observe() for player in players)
+        if theirs == ours or time.monotonic() > deadline:
+            return theirs, ours
+
+
+def report(seed, operations, theirs, ours, verbose):
+    print(f"seed {seed} differs at operation {len(operations)}:")
+    for operation in operations if verbose else operations[-1:]:
+        print("   ", *map(repr, operation))
+    for name in sorted(theirs.keys() | ours.keys()):
+        if theirs.get(name) != ours.get(name):
+            print(f"  {name}\n    RabbitMQ:  {theirs.get(name)}\n    Keepwhile: {ours.get(name)}")
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.system.differential", description=__doc__)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, default=30, help="how many sequences to play")
+    parser.add_argument("--length", type=int, default=100, help="random operations per sequence")
+    parser.add_argument("--verbose", action="store_true", help="list all that led to a difference")
+    options = parser.parse_args()
+    differing = 0
+    with ExitStack() as stack:
+        keepwhile = stack.enter_context(Broker())
+        rabbitmq = RabbitMQ()
+        stack.callback(rabbitmq.destroy)
+        rabbitmq.start()
+        urls = f"amqp://guest:guest@127.0.0.1:{rabbitmq.ports['amqp']}/%2F", keepwhile.amqp_url
+        for seed in range(options.first_seed, options.first_seed + options.seeds):
+            if difference := first_difference(seed, options.length, urls):
+                differing += 1
+                report(seed, *difference, options.verbose)
+            else:
+                print(f"seed {seed} agrees", flush=True)
+        print(f"{differing} of {options.seeds} sequences differ from RabbitMQ {rabbitmq.version}")
+    return 1 if differing else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except BenchError as error:
+        sys.exit(str(error))

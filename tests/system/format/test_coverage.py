@@ -1,0 +1,102 @@
+"""Whatever the code can store, the fixture holds. If not, add it to the program that makes it."""
+
+import shutil
+from contextlib import closing
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from keepwhile.actors.link.frames import Delta, read_answers
+from keepwhile.actors.model import messages as batch
+from keepwhile.actors.model import records
+from keepwhile.actors.model.ranges import ENDLESS
+from keepwhile.actors.model.vocabulary import Encoding, QueueType
+from keepwhile.gateway.mqtt import cells
+from keepwhile.store.disk import STORE_OWNER, Disk, Key, read_entry
+from keepwhile.store.storage import Damaged
+from keepwhile.store.storage.sqlite import SqliteStorage
+from keepwhile.store.topics.log import VIEW
+from keepwhile.store.topics.states import CursorState, LogState
+from tests.system.faults.support import check, database, flip
+from tests.system.format import FIXTURE
+
+KEYS = {name: value for name, value in vars(Key).items() if name.isupper()}
+STRUCTURES = (
+    *(records.Node, LogState, CursorState),
+    *(batch.Batch, batch.Head, batch.Facts, batch.Death),
+    *(cells.Retained, cells.Unfinished, cells.Letter),
+)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Path(shutil.copytree(FIXTURE, tmp_path / "data"))
+
+
+@pytest.fixture
+def disk(folder):
+    with closing(SqliteStorage.in_folder(folder)) as storage:
+        yield Disk(storage)
+
+
+def test_it_has_every_kind_of_record(disk):
+    stored = [node.record for node in disk.read_tree()[1]]
+    assert set(map(type, stored)) == set(get_args(records.Record))
+    topics = [record for record in stored if isinstance(record, records.Topic)]
+    assert {topic.type for topic in topics} == set(get_args(QueueType))
+
+
+def test_it_has_every_kind_of_cell(disk):
+    tables = [Key.PROTOCOL + each for each in (cells.RETAINED, cells.INCOMING, cells.OUTGOING)]
+    for prefix in (*KEYS.values(), *tables):
+        assert any(disk.count(owner, prefix) for owner in disk.owners), f"no cell {prefix}"
+
+
+def test_it_has_every_kind_of_entry(disk, folder):
+    rows = [
+        row for owner in disk.owners for row in disk.storage.entries(owner, 0, ENDLESS, 99, 10**6)
+    ]
+    batches = list(map(read_entry, rows))
+    assert {each.encoding for each in batches} == set(Encoding)
+    assert {each.persistent for each in batches} == {True, False}
+    assert any(row.first >= VIEW for row in rows)
+    with database(folder) as db:
+        places = db.execute("SELECT DISTINCT payload IS NOT NULL, shared FROM entries").fetchall()
+    assert sorted(places) == [(0, 0), (1, 0), (1, 1)]
+
+
+def test_what_no_client_can_see_is_read_as_it_was_written(disk):
+    ((_, delta),) = disk.scan(STORE_OWNER, Key.CHANGE, Delta)
+    assert delta == Delta(1, [(9003, "gone")], [records.Node(9004, records.Vhost("v"))])
+    assert list(disk.scan(STORE_OWNER, Key.CONDEMNED, str)) == [
+        (b"g" + (9002).to_bytes(8), "it was idle")
+    ]
+    (gateway,) = (n.record for n in disk.read_tree()[1] if isinstance(n.record, records.Gateway))
+    assert read_answers(disk.storage.answers(gateway.incarnation))[0] > 0
+
+
+def test_the_check_finds_it_sound(folder):
+    status, report = check(folder)
+    assert (status, report["findings"]) == (0, [])
+    assert report["entries"] > 20
+
+
+def test_a_sound_cell_under_a_damaged_key_is_not_believed(folder):
+    flip(folder, b"retained:kept/short")
+    with closing(SqliteStorage.in_folder(folder)) as storage, pytest.raises(Damaged, match="kept"):
+        disk = Disk(storage)
+        for owner in disk.owners:
+            list(disk.scan(owner, Key.PROTOCOL, object))
+    assert [each["kind"] for each in check(folder)[1]["findings"]] == ["cell"]
+
+
+def test_the_manual_names_every_record_and_cell():
+    page = (Path(__file__).parents[3] / "docs/storage.md").read_text()
+    for kind in get_args(records.Record):
+        fields = ", ".join(kind.__struct_fields__) or "none"
+        assert f"| `{kind.__struct_config__.tag}` | {fields} |" in page
+    for kind in STRUCTURES:
+        assert f"| `{kind.__name__}` | {', '.join(kind.__struct_fields__)} |" in page
+    for key in KEYS.values():
+        assert f"| `{key.decode()}`" in page

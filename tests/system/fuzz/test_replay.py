@@ -1,0 +1,46 @@
+"""Replays what the fuzzer found, and checks the fuzzer's own tools. Needs no atheris."""
+
+from pathlib import Path
+
+import pytest
+
+from keepwhile.gateway.stomp import content
+from keepwhile.gateway.stomp.connection import StompConnection
+from tests.gateway.stomp.clients import connect_frame, frame
+from tests.system.fuzz.lab import PAUSE, Finding, play
+
+HERE = Path(__file__).parent
+
+
+def inputs(*patterns):
+    paths = sorted(path for pattern in patterns for path in HERE.glob(pattern))
+    return pytest.mark.parametrize("path", paths, ids=[f"{p.parent.name}/{p.name}" for p in paths])
+
+
+@inputs("seeds/*/*", "found/*/*")
+def test_an_input_yields_no_finding(path):
+    lab, _ = play(path.parent.name, path.read_bytes().split(PAUSE))
+    if path.parent.parent.name == "seeds":
+        assert lab.core.sessions_opened == 1
+
+
+@inputs("seeds/stomp/*")
+def test_splitting_stomp_at_every_byte_changes_nothing(path):
+    reads = path.read_bytes().split(PAUSE)
+    single_bytes = [bytes([byte]) for byte in b"".join(reads)]
+    whole, split = (play("stomp", each)[1] for each in (reads, single_bytes))
+    assert b"MESSAGE" in whole
+    assert b"ERROR" not in whole
+    assert sorted(whole.split(b"\0")) == sorted(split.split(b"\0"))
+
+
+def test_a_fault_that_the_core_catches_is_a_finding(monkeypatch):
+    monkeypatch.setattr(StompConnection, "parse", lambda *_: [].pop())
+    with pytest.raises(Finding, match="a fault"):
+        play("stomp", [b"x"])
+
+
+def test_a_message_that_cannot_be_converted_is_a_finding(monkeypatch):
+    monkeypatch.setattr(content, "decode", lambda *_: [].pop())
+    with pytest.raises(IndexError):
+        play("stomp", [connect_frame() + frame("SEND", {"destination": "q"})])

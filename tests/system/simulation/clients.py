@@ -1,0 +1,204 @@
+"""Clients of the gateway core. Each is one connection's life, and is replaced when it ends."""
+
+import asyncio
+from collections import deque
+
+from keepwhile.actors.model.messages import Facts
+from keepwhile.actors.model.vocabulary import Outcome
+from keepwhile.gateway.core.access import Peer
+from keepwhile.gateway.core.transaction import Transaction
+from tests.store.rig import messages
+
+QUEUES = {
+    "plain": {},
+    "ordered": {},
+    "ranked": {"x-max-priority": 2},
+    "capped": {"x-max-length": 6, "x-overflow": "reject-publish"},
+    "retry": {
+        "x-dead-letter-exchange": "",
+        "x-dead-letter-routing-key": "dead",
+        "x-message-ttl": 400,
+        "x-max-length": 12,
+        "x-delivery-limit": 2,
+    },
+    "dead": {},
+    "stream": {"x-queue-type": "stream", "x-compaction-threshold-bytes": 100},
+    "work": {"x-queue-type": "quorum"},
+    "done": {},
+}
+FANOUT = ("plain", "ordered", "stream")
+PUBLISHED = ("plain", "ordered", "ranked", "capped", "retry", "work", "fanout")
+
+
+class Client:
+    peer = Peer("127.0.0.1")
+
+    def __init__(self, run, core):
+        self.run, self.core, self.random, self.ledger = run, core, run.random, run.ledger
+        self.incarnation = core.incarnation
+        self.number = next(run.numbers)
+        self.session = core.open_session(self, "guest", "/")
+        self.closed = False
+        self.task = None
+        self.inbox = deque()
+        self.arrived = asyncio.Event()
+        self.unanswered = deque()
+
+    def close_with(self, error):
+        self.vanish()
+
+    def vanish(self):
+        self.closed = True
+        if self.task is not None:
+            self.task.cancel()
+
+    def hold_input(self, held):
+        pass
+
+    def on_dismissed(self, consumer, error):
+        self.ledger.violated("dismissed", f"a consumer of {consumer.queue.name}: {error.text}")
+
+    def on_delivery(self, consumer, delivery):
+        for position, body in enumerate(delivery.messages.bodies, delivery.position):
+            place = (consumer.queue.name, position, body)
+            copy = self.ledger.delivered(self, *place, delivery.redelivered)
+            self.inbox.append((position, body, copy))
+        self.arrived.set()
+
+    async def pause(self, *choices):
+        await asyncio.sleep(self.random.choice(choices))
+
+    async def next_delivery(self):
+        while not self.inbox:
+            self.arrived.clear()
+            await self.arrived.wait()
+        return self.inbox.popleft()
+
+    def on_receipt(self, receipt):
+        if not self.closed:
+            if not self.unanswered or self.unanswered.popleft() is not receipt.token:
+                self.ledger.violated("answered twice", "or out of order")
+            self.record_answers(receipt)
+
+    def record_answers(self, receipt):
+        for index, copy in receipt.token:
+            problem = receipt.problems.get(index)
+            if problem and (problem.unroutable or problem.error or problem.duplicate):
+                self.ledger.violated("misrouted", f"{copy}: {problem}")
+            refused = problem and any(each.queue == copy.queue for each in problem.rejections)
+            self.ledger.answered(copy, "rejected" if refused else "accepted")
+
+    def settle(self, consumer, position, copy):
+        outcomes = [Outcome.ACK] * 6
+        if not self.run.calm and consumer.queue.name not in ("ordered", "stream"):
+            outcomes += [Outcome.REQUEUE] + [Outcome.REJECT] * 3 * (consumer.queue.name == "retry")
+        outcome = self.random.choice(outcomes)
+        self.ledger.settled(self, copy, outcome)
+        consumer.settle(position, position + 1, outcome)
+
+    def stays(self):
+        return self.run.calm or self.random.random() > 0.02
+
+    # What a client may do with its life.
+
+    async def publish(self):
+        publisher = self.session.publisher(self.on_receipt)
+        target = self.random.choice(self.run.scenario.published)
+        while not self.run.calm:
+            await self.core.leased()
+            if self.random.random() < 0.3:
+                target = self.random.choice(self.run.scenario.published)
+            persistent = target == "work" or self.random.random() < 0.7
+            count = self.random.choice((1, 1, 2, 5))
+            padding = self.random.choice((0, 0, 0, 800))
+            bodies = [b"%d" % next(self.run.numbers) + b"." * padding for _ in range(count)]
+            copies = []
+            for index, body in enumerate(bodies):
+                for queue in FANOUT if target == "fanout" else (target,):
+                    copies.append((index, self.ledger.sent(queue, body, persistent, self.number)))
+                if target == "retry":
+                    self.ledger.sent("dead", body, persistent, 0).source = copies[-1][1]
+            facts = [self._facts(target, body) for body in bodies]
+            exchange = "amq.fanout" if target == "fanout" else ""
+            self.unanswered.append(copies)
+            publisher.publish(messages(bodies, facts, persistent, exchange, target), copies)
+            await self.pause(0, 0.002, 0.02, 0.15)
+        await asyncio.Event().wait()
+
+    def _facts(self, target, body):
+        if target == "ranked":
+            return Facts(priority=self.random.randrange(4))
+        if target == "retry":
+            return self.random.choice((None, Facts(ttl_ms=30)))
+        if target == "capped":
+            return Facts(producer="p", sequence=int(body.rstrip(b".")))
+        return Facts(key=self.random.choice("abc")) if target == "fanout" else None
+
+    async def consume(self, queue):
+        prefetch = self.random.choice((0, 1, 3, 10)) if not self.run.calm else 50
+        consumer = await self.session.consume(
+            queue, self, prefetch=prefetch, exclusive=queue == "ordered"
+        )
+        consumer.start()
+        while self.stays():
+            position, _, copy = await self.next_delivery()
+            if not self.run.calm:
+                await self.pause(0, 0, 0.002, 0.02, 0.2)
+            self.settle(consumer, position, copy)
+
+    async def get(self, queue):
+        getter = self.session.getter(queue)
+        while not self.run.calm and self.stays():
+            for delivery in (await self.session.get(getter, self.random.randint(1, 3)))[0]:
+                self.on_delivery(getter, delivery)
+            await self.pause(0, 0.02, 0.2)
+            while len(self.inbox) > self.random.randrange(3):
+                position, _, copy = self.inbox.popleft()
+                self.settle(getter, position, copy)
+
+    async def read_stream(self):
+        arguments = {"x-stream-offset": self.run.stream_offset}
+        consumer = await self.session.consume("stream", self, prefetch=20, arguments=arguments)
+        consumer.start()
+        while self.stays():
+            position, body, copy = await self.next_delivery()
+            if position < self.run.stream_offset:
+                self.ledger.violated("doubled", f"the stream went back to {body}")
+            if copy is not None:
+                self.run.stream_offset = position + 1
+            self.settle(consumer, position, copy)
+
+    async def transact(self):
+        consumer = await self.session.consume("work", self, prefetch=5)
+        consumer.start()
+        transaction = Transaction(self.session)
+        while self.stays():
+            position, body, copy = await self.next_delivery()
+            await self.core.leased()
+            body = b"%b+%d" % (body, next(self.run.numbers))
+            result = self.ledger.sent("done", body, True, self.number)
+            transaction.publish(messages([body], key="done"), [(0, result)])
+            transaction.settle([(consumer, position, position + 1)], Outcome.ACK)
+            self.ledger.settled(self, copy, Outcome.ACK)
+            for receipt in await transaction.commit():
+                self.record_answers(receipt)
+
+    async def come_and_go(self):
+        """Owns things that must go with it, and has its binding tried through any gateway."""
+        topology, name = self.session.topology, f"own-{self.number}"
+        await topology.declare_queue(name, durable=False, exclusive=True)
+        await topology.declare_queue(f"idle-{self.number}", arguments={"x-expires": 300})
+        await topology.bind("amq.direct", name, name)
+        if cores := self.run.cores():
+            other = self.run.connect(self.random.choice(cores))
+            try:
+                await other.core.leased()
+                sent = messages([b"hello"], exchange="amq.direct", key=name)
+                problem = None if other.closed else (await other.session.publish(sent)).problems
+                if problem and problem[0].unroutable and self.run.server.knows(self.incarnation):
+                    self.ledger.violated("misrouted", f"the binding of {name} was not seen")
+            finally:
+                self.run.disconnect(other)
+        await topology.declare_exchange("events", "topic", auto_delete=True)
+        await topology.bind("events", name, "#")
+        await self.pause(0, 0.1, 0.5)

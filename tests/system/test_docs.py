@@ -1,0 +1,141 @@
+"""The documentation's examples run, and its links lead somewhere."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.model.policy import TOPIC_KEYS
+from keepwhile.scheduler.jobs import JOBS
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
+EXAMPLES = [
+    pytest.param(code, id=f"{page.stem}-{number}")
+    for page in PAGES
+    for number, code in enumerate(
+        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+    )
+]
+PORTS = ("amqp_port", "mqtt_port", "stomp_port", "http_port", "zmq_port")
+
+
+def run_python(*arguments):
+    command = [sys.executable, *arguments]
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=90
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def on_ports_of(broker, code):
+    ports = {str(getattr(Settings(), name)): str(getattr(broker, name)) for name in PORTS}
+    return re.sub(rf"\b({'|'.join(ports)})\b", lambda found: ports[found[0]], code)
+
+
+@pytest.mark.parametrize("code", EXAMPLES[1:])
+def test_example_runs(spare_broker, code):
+    run_python("-c", on_ports_of(spare_broker, code))
+
+
+def test_the_first_example_prints_its_greeting(spare_broker):
+    assert run_python("-c", on_ports_of(spare_broker, EXAMPLES[0].values[0])) == "hello\n"
+
+
+def shell_blocks(page, fence="sh"):
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    blocks = re.findall(r"^```(\w*)\n(.*?)^```", text, re.M | re.S)
+    return [code for kind, code in blocks if kind == fence]
+
+
+def run_shell(broker, script, home):
+    """`keepwhile` is the one under test, and curl fails on a refusal."""
+    preamble = """
+        keepwhile() { "$PYTHON" -m keepwhile "$@"; }
+        curl() { command curl --fail --silent --show-error --noproxy '*' "$@"; }
+    """
+    environ = {"HOME": str(home), "PYTHON": sys.executable, "KEEPWHILE_URL": broker.http_url}
+    done = subprocess.run(
+        ["bash", "-ec", preamble + on_ports_of(broker, script)],
+        env=os.environ | environ,
+        cwd=home,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=90,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+@pytest.mark.parametrize("page", ["http-api", "security", "monitoring"])
+def test_curl_examples_run(spare_broker, page, tmp_path):
+    script = "".join(code for code in shell_blocks(page) if code.startswith("curl"))
+    assert script
+    try:
+        run_shell(spare_broker, script, tmp_path)
+    finally:
+        for user in re.findall(r"/api/users/\w+", script):
+            spare_broker.http("DELETE", user)
+
+
+def test_the_command_lines_transcript_is_true(spare_broker, tmp_path):
+    def timeless(lines):
+        return [re.sub(r"^[-\d]{10} [:\d]{8}", "TIME", line) for line in lines]
+
+    lines = shell_blocks("cli", fence="")[0].splitlines()
+    script = "\n".join(line[2:] for line in lines if line.startswith("$ "))
+    printed = run_shell(spare_broker, script, tmp_path).splitlines()
+    assert timeless(printed) == timeless(line for line in lines if not line.startswith("$ "))
+
+
+def test_the_completion_examples_run(spare_broker, tmp_path):
+    (folder := tmp_path / ".config/fish/completions").mkdir(parents=True)
+    (script,) = shell_blocks("cli")
+    assert "keepwhile" in run_shell(spare_broker, script + "complete -p keepwhile", tmp_path)
+    assert "complete" in (folder / "keepwhile.fish").read_text()
+
+
+def test_the_sensors_example_tells_its_story():
+    lines = run_python(str(ROOT / "examples/sensors/run.py")).splitlines()
+    assert [line for line in lines if not line.startswith("--")] == [
+        *(f"kitchen reports {celsius}: Success" for celsius in (20.5, 21.0, 999.0, 21.5, 22.0)),
+        "kitchen reports 22.5: queue 'readings' exceeded maximum length",
+        *(f"recorded kitchen: {celsius}" for celsius in (20.5, 21.0, 21.5, 22.0)),
+        "kitchen reports 22.5: Success",
+        "recorded kitchen: 22.5",
+        "dead letter ['kitchen', 999.0]: rejected",
+    ]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_links_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+
+
+@pytest.mark.parametrize(("page", "names"), [("policies", TOPIC_KEYS), ("lifecycle", JOBS)])
+def test_reference_tables_are_complete(page, names):
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    assert [name for name in sorted(names) if f"`{name}`" not in text] == []
