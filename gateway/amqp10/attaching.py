@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Any
 
 from keepwhile.actors.model.vocabulary import Code, Refused
-from keepwhile.gateway.amqp10 import addresses
 from keepwhile.gateway.amqp10.composites import (
     RECEIVER,
     SENDER,
@@ -21,6 +20,7 @@ from keepwhile.gateway.amqp10.link import Link
 from keepwhile.gateway.amqp10.management import ReplyLink, RequestLink
 from keepwhile.gateway.amqp10.outgoing import ConsumerLink
 from keepwhile.gateway.amqp10.values import Described, Symbol, plain, symbols
+from keepwhile.gateway.core import addresses
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.topology import generated_name
 
@@ -101,12 +101,12 @@ async def _attach_target(stand_in: Link, attach: Attach, answer: Attach) -> None
         raise Refused(Code.NOT_IMPLEMENTED, "transactions are not supported over AMQP 1.0")
     target = attach.target or Target()
     link: IncomingLink
-    if target.address == addresses.MANAGEMENT:
+    if target.address == "/management":
         link, answer = RequestLink(channel, attach), _paired(answer)
     else:
         if target.dynamic:
             target = target._replace(address=await _dynamic_node(stand_in, target))
-        address = addresses.parse(target.address) if target.address else None
+        address = addresses.parse_terminus(target.address) if target.address else None
         if address is not None:
             session.routes.check_exchange(address.exchange)
             if address.queue is not None:
@@ -121,7 +121,7 @@ async def _attach_target(stand_in: Link, attach: Attach, answer: Attach) -> None
 async def _attach_source(stand_in: Link, attach: Attach, answer: Attach) -> None:
     channel, session = stand_in.channel, stand_in.session
     source = attach.source or Source()
-    if source.address == addresses.MANAGEMENT:
+    if source.address == "/management":
         answer = _paired(answer)._replace(source=Source(source.address), snd_settle_mode=SETTLED)
         _install(ReplyLink(channel, attach), stand_in, answer)
         return
@@ -130,7 +130,7 @@ async def _attach_source(stand_in: Link, attach: Attach, answer: Attach) -> None
         source = source._replace(address=await _dynamic_node(stand_in, source))
     if not source.address:
         raise Refused(Code.INVALID, "the source has no address")
-    queue = await _source_queue(stand_in, addresses.parse(source.address), source)
+    queue = await _source_queue(stand_in, addresses.parse_terminus(source.address), source)
     link = ConsumerLink(channel, attach)
     consumer = await session.consume(queue, link, arguments=arguments, credit=0)
     mode = "move" if consumer.reader.subscription else "copy"
@@ -188,7 +188,7 @@ async def _source_queue(link: Link, address: addresses.Address, source: Source) 
     if address.queue is not None:
         await _ensure_queue(link.session, address, source)
         return address.queue
-    if not address.v1 or address.key is None:
+    if address.keyless or str(source.address).startswith(addresses.V2_PREFIXES):
         forms = "/queues/QUEUE, /exchange/EXCHANGE/KEY or /topic/KEY"
         raise Refused(Code.INVALID, f"bad source '{source.address!s:.100}': expected {forms}")
     link.session.topology.inspect_exchange(address.exchange)

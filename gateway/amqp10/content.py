@@ -4,7 +4,7 @@ from typing import Any
 from uuid import UUID
 
 from keepwhile.actors.model.vocabulary import Refused
-from keepwhile.gateway.amqp10 import addresses, codec, sections
+from keepwhile.gateway.amqp10 import codec, sections
 from keepwhile.gateway.amqp10.composites import (
     SERIAL_MASK,
     Header,
@@ -13,6 +13,7 @@ from keepwhile.gateway.amqp10.composites import (
     encoded,
 )
 from keepwhile.gateway.amqp10.values import Symbol, plain
+from keepwhile.gateway.core import addresses
 from keepwhile.gateway.core.message import AMQP_BODY_TYPE, TOPIC_EXCHANGE, Message
 
 _TYPE_ANNOTATION = "x-basic-type"

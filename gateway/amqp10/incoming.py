@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 from keepwhile.actors.model.messages import Facts, Messages
 from keepwhile.actors.model.policy import TTL_MS_MAX
 from keepwhile.actors.model.vocabulary import Code, Encoding, Refused, not_found
-from keepwhile.gateway.amqp10 import addresses, sections
-from keepwhile.gateway.amqp10.addresses import Address
+from keepwhile.gateway.amqp10 import sections
 from keepwhile.gateway.amqp10.composites import (
     RECEIVER,
     SERIAL_MASK,
@@ -27,6 +26,8 @@ from keepwhile.gateway.amqp10.errors import Violation, error_of, rejection_error
 from keepwhile.gateway.amqp10.link import Link, serial_difference
 from keepwhile.gateway.amqp10.sections import Head
 from keepwhile.gateway.amqp10.values import plain, symbol_keyed
+from keepwhile.gateway.core import addresses
+from keepwhile.gateway.core.addresses import Address
 from keepwhile.gateway.core.message import FACT_HEADERS, facts_of
 from keepwhile.gateway.core.publisher import Problem, Receipt
 
@@ -156,7 +157,7 @@ class PublisherLink(IncomingLink):
         super().__init__(channel, attach)
         self.address = address
         self.run: Run | None = None
-        self._route = b"" if address is None or address.key is None else address.route()
+        self._route = b"" if address is None or address.keyless else address.route
         self._routes_by_address: dict[str | None, bytes] = {}
         self._publisher = self.session.publisher(self._on_receipt)
 
@@ -166,7 +167,7 @@ class PublisherLink(IncomingLink):
         values = {name: headers[name] for name in _FACT_HEADERS if name in headers}
         if self.address is None:
             values["to"] = head.properties.to
-        elif self.address.key is None:
+        elif self.address.keyless:
             values["subject"] = head.properties.subject
         if head.header.ttl is None and head.properties.absolute_expiry_time is not None:
             values["absolute_expiry_time"] = head.properties.absolute_expiry_time
@@ -184,7 +185,7 @@ class PublisherLink(IncomingLink):
 
     def _route_by(self, text: str | None) -> bytes:
         if self.address is not None:
-            return self.address.route(text)
+            return self.address._replace(key=addresses.checked(text or "")).route
         route = self._routes_by_address.get(text)
         if route is None:
             try:
@@ -195,7 +196,7 @@ class PublisherLink(IncomingLink):
             self.session.routes.check_exchange(address.exchange)
             if len(self._routes_by_address) >= _ROUTES_CACHED_MAX:
                 self._routes_by_address.clear()
-            route = self._routes_by_address[text] = address.route()
+            route = self._routes_by_address[text] = address.route
         return route
 
     def on_message(self, first: Transfer, settled: bool, message: bytes) -> Head | None:

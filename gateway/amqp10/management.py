@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from keepwhile.actors.model.records import Binding
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.amqp10 import codec, sections
-from keepwhile.gateway.amqp10.addresses import escape, unescape
 from keepwhile.gateway.amqp10.composites import (
     RECEIVER,
     Accepted,
@@ -21,6 +20,7 @@ from keepwhile.gateway.amqp10.composites import (
 from keepwhile.gateway.amqp10.incoming import IncomingLink
 from keepwhile.gateway.amqp10.outgoing import OutgoingLink
 from keepwhile.gateway.amqp10.values import Array, UInt, ULong, plain
+from keepwhile.gateway.core.addresses import escape, unescape
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.topology import QueueInfo
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from keepwhile import __version__
 from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
+from keepwhile.gateway.core import addresses
 from keepwhile.gateway.core.channels import describe_channel
 from keepwhile.gateway.core.connection import Connection
 from keepwhile.gateway.core.consumer import Consumer
@@ -268,7 +269,7 @@ class StompConnection(Connection):
         queue = self._sender.queue_to_declare(frame)
         reply_to = frame.headers.get("reply-to", "")
         needs_reply_queue = (
-            reply_to.startswith(destinations.TEMP_QUEUE) and reply_to not in self._reply_queues
+            reply_to.startswith(addresses.TEMP_QUEUE) and reply_to not in self._reply_queues
         )
         if queue is None and not needs_reply_queue:
             self._add_send(frame)
@@ -299,7 +300,7 @@ class StompConnection(Connection):
 
     async def _subscribe(self, frame: Frame) -> None:
         text = frame.required("destination")
-        destination = destinations.parse_destination(text)
+        destination = addresses.parse_destination(text)
         key = frames.checked_id(frame.headers.get("id", text))
         self._check_id_is_free(key)
         mode = frame.headers.get("ack", "auto")
@@ -310,7 +311,7 @@ class StompConnection(Connection):
         queue = await queue_for(self._session, destination, frame)
         id = frame.headers.get("id")
         consumer = await self._consume(key, id, queue, mode, arguments, prefetch)
-        if destination.kind == "exchange":
+        if destination.exchange:
             consumer.subscribes = True
             # A queue that was there before may have bindings that this user may not read.
             self._session.topology.check_bindings(consumer.reader.topic)

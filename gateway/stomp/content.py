@@ -9,9 +9,9 @@ from datetime import datetime
 from typing import Any
 
 from keepwhile.actors.model.vocabulary import Refused
+from keepwhile.gateway.core.addresses import escape_v1, parse_destination
 from keepwhile.gateway.core.message import AMQP_BODY_CONTENT_TYPE, TOPIC_EXCHANGE, Message
 from keepwhile.gateway.stomp import frames
-from keepwhile.gateway.stomp.destinations import parse_destination, quoted
 
 # These describe one frame, not the message, and the broker writes its own.
 FRAME_HEADERS = frozenset(
@@ -108,7 +108,7 @@ def encode(message: Message) -> tuple[bytes, bytes]:
 def _reply_to(message: Message) -> str | None:
     if message.reply_to:
         is_destination = message.reply_to.startswith("/")
-        return message.reply_to if is_destination else f"/reply-queue/{quoted(message.reply_to)}"
+        return message.reply_to if is_destination else f"/reply-queue/{escape_v1(message.reply_to)}"
     if message.reply_topic:
         return "/topic/" + message.reply_topic.replace("/", ".")
     return None

@@ -2,12 +2,13 @@
 
 from keepwhile.actors.model.messages import Facts, Messages
 from keepwhile.actors.model.vocabulary import Encoding, Refused
+from keepwhile.gateway.core.addresses import parse_destination
 from keepwhile.gateway.core.message import TEXT_FACT_HEADERS, facts_of
 from keepwhile.gateway.core.publisher import Receipt
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.stomp import content, runs
 from keepwhile.gateway.stomp.answers import Answer, Answers, first_failure
-from keepwhile.gateway.stomp.destinations import describes_queue, parse_destination
+from keepwhile.gateway.stomp.destinations import describes_queue
 from keepwhile.gateway.stomp.frames import Frame
 from keepwhile.gateway.stomp.transactions import OpenTransaction
 
@@ -48,7 +49,7 @@ class Sender:
             return None
         destination = parse_destination(text)
         name, session = destination.key, self._session
-        if destination.kind == "queue":
+        if destination.declares:
             exists = session.core.replica.id_at("topic", session.vhost, name)
             if not exists or (name not in self._declared and describes_queue(frame)):
                 session.routes.check_exchange("")

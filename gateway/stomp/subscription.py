@@ -7,6 +7,7 @@ from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from keepwhile.actors.model.vocabulary import Code, Encoding, Outcome, Refused
+from keepwhile.gateway.core import addresses
 from keepwhile.gateway.core.consumer import Consumer, Delivery
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.topology import generated_name
@@ -88,7 +89,7 @@ class Subscription:
 
 @lru_cache(maxsize=4096)
 def _destination(route: bytes, version: Version) -> bytes:
-    return frames.escape(destinations.destination_of(route), version).encode()
+    return frames.escape(addresses.destination_of(route), version).encode()
 
 
 def _content(delivery: Delivery) -> tuple[list[bytes], list[bytes]]:
@@ -148,13 +149,13 @@ async def declare_queue(session: Session, name: str, frame: Frame) -> None:
     )
 
 
-async def queue_for(session: Session, destination: destinations.Destination, frame: Frame) -> str:
+async def queue_for(session: Session, destination: addresses.Address, frame: Frame) -> str:
     """Declares and binds what a SUBSCRIBE needs, and returns the queue to consume."""
     topology = session.topology
-    if destination.kind != "exchange":
+    if not destination.exchange:
         name = destination.key
         missing = not session.core.replica.id_at("topic", session.vhost, name)
-        if destination.kind == "queue" and (missing or destinations.describes_queue(frame)):
+        if destination.declares and (missing or destinations.describes_queue(frame)):
             await declare_queue(session, name, frame)
         return name
     topology.check_may_read(destination.exchange, destination.key, {})
