@@ -17,6 +17,10 @@ def _indexed(key: bytes) -> bytes:
 
 
 def write(disk: Disk, cell: CellWrite) -> None:
+    if cell.if_prefix:
+        present: _Value | None = disk.get(cell.owner, _indexed(cell.key), _Value)
+        if present is None or not present[1].startswith(cell.if_prefix):
+            return
     if cell.value is None:
         disk.delete(cell.owner, _indexed(cell.key))
     else:

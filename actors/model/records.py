@@ -189,12 +189,13 @@ class Claim(_Record, frozen=True, tag="claim"):
         return ("claim", self.vhost, self.name)
 
 
-class CellWrite(Struct, array_like=True, frozen=True, gc=False):
+class CellWrite(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
     """Sets, or with None removes, one value in a node's keyed table."""
 
     owner: int
     key: bytes
     value: bytes | None
+    if_prefix: bytes = b""  # The write is dropped unless the present value starts with this.
 
 
 class Will(_Record, frozen=True, tag="will"):
