@@ -2,113 +2,168 @@
 
 # Compiled by mypyc.
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Iterable
+from typing import Final
 
 Range = tuple[int, int]  # The first member, and one past the last.
+ENDLESS: Final = (1 << 63) - 1
+_CHUNK_BOUNDS_MAX: Final = 1024
 
-ENDLESS = (1 << 63) - 1
+
+def _rank(bounds: list[int], position: int) -> int:
+    """How many bounds are at or below a position."""
+    if len(bounds) > 8:
+        return bisect_right(bounds, position)
+    rank = 0
+    for bound in bounds:
+        if bound > position:
+            break
+        rank += 1
+    return rank
 
 
 class RangeSet:
-    __slots__ = ("bounds",)
+    """Its sorted bounds stand in chunks, so that a change costs the same however many there are.
 
-    def __init__(self, bounds: Iterable[int] = ()) -> None:
-        # Sorted. A range starts at each even index and ends at the odd one after it.
-        self.bounds: list[int] = list(bounds)
+    In a chunk, a range starts at each even index and ends at the odd one after it. Ranges never
+    touch each other, and only the sole chunk of an empty set is empty.
+    """
+
+    __slots__ = ("_chunks",)
+
+    def __init__(self, bounds: Iterable[int] | None = None) -> None:
+        self._chunks: list[list[int]] = [[] if bounds is None else list(bounds)]
+        self._split(0)
 
     def __bool__(self) -> bool:
-        return bool(self.bounds)
+        return len(self._chunks[0]) > 0
 
     def __contains__(self, member: int) -> bool:
-        return self._rank(member) & 1 == 1
+        return _rank(self._chunks[self._chunk_of(member)], member) & 1 == 1
 
-    def _rank(self, position: int) -> int:
-        """How many bounds are at or below a position. Most sets are one range, or none."""
-        bounds = self.bounds
-        if len(bounds) > 2:
-            return bisect_right(bounds, position)
-        return 0 if not bounds or position < bounds[0] else 1 if position < bounds[1] else 2
+    @property
+    def bounds(self) -> list[int]:
+        """A copy of all bounds, which is how a set is stored and sent."""
+        return [bound for chunk in self._chunks for bound in chunk]
 
     def copy(self) -> "RangeSet":
         return RangeSet(self.bounds)
 
     def count(self) -> int:
-        return sum(self.bounds[1::2]) - sum(self.bounds[::2])
+        return sum([sum(chunk[1::2]) - sum(chunk[::2]) for chunk in self._chunks])
 
-    def ranges(self) -> list[Range]:
-        return list(zip(self.bounds[::2], self.bounds[1::2], strict=True))
+    def range_count(self) -> int:
+        return sum([len(chunk) for chunk in self._chunks]) // 2
+
+    def ranges(self, count_max: int = ENDLESS) -> list[Range]:
+        found: list[Range] = []
+        for chunk in self._chunks:
+            for at in range(0, len(chunk), 2):
+                if len(found) == count_max:
+                    return found
+                found.append((chunk[at], chunk[at + 1]))
+        return found
 
     def add(self, first: int, end: int) -> None:
         if first >= end:
             return
         # Positions mostly come and go in order, which needs no search.
-        bounds = self.bounds
-        if not bounds or first > bounds[-1]:
-            bounds.append(first)
-            bounds.append(end)
-        elif first >= bounds[-2]:
-            bounds[-1] = max(end, bounds[-1])
-        else:
+        last = self._chunks[-1]
+        if not last or first > last[-1]:
+            last.append(first)
+            last.append(end)
+            self._split(len(self._chunks) - 1)
+        elif first < last[-2]:
             self._paint(first, end, 0)
+        elif end > last[-1]:
+            last[-1] = end
 
     def remove(self, first: int, end: int) -> None:
-        bounds = self.bounds
-        if first >= end or not bounds:
+        head = self._chunks[0]
+        if first >= end or not head:
             return
-        if first <= bounds[0] and end >= bounds[-1]:
-            bounds.clear()
-        elif first == bounds[0] and end < bounds[1]:
-            bounds[0] = end
+        if first == head[0] and end < head[1]:
+            head[0] = end
+        elif len(self._chunks) == 1 and first <= head[0] and end >= head[-1]:
+            head.clear()
         else:
             self._paint(first, end, 1)
 
+    def _chunk_of(self, position: int) -> int:
+        """The last chunk that starts at or below a position, or else the first."""
+        low, high = 0, len(self._chunks) - 1
+        while low < high:
+            middle = (low + high + 1) >> 1
+            if self._chunks[middle][0] <= position:
+                low = middle
+            else:
+                high = middle - 1
+        return low
+
     def _paint(self, first: int, end: int, parity: int) -> None:
-        bounds = self.bounds
-        low = bisect_left(bounds, first)
-        high = bisect_right(bounds, end, low)
-        if low & 1 == parity:
-            bounds[low:high] = (first, end) if high & 1 == parity else (first,)
-        else:
-            bounds[low:high] = (end,) if high & 1 == parity else ()
+        chunks = self._chunks
+        at, last = self._chunk_of(first), self._chunk_of(end)
+        bounds = chunks[at]
+        if last > at:  # The chunks between these two lie wholly within the range.
+            bounds.extend(chunks[last])
+            del chunks[at + 1 : last + 1]
+        low, high = _rank(bounds, first - 1), _rank(bounds, end)
+        edges = [first] if low & 1 == parity else []
+        if high & 1 == parity:
+            edges.append(end)
+        bounds[low:high] = edges
+        if bounds:
+            self._split(at)
+        elif len(chunks) > 1:
+            del chunks[at]
+
+    def _split(self, at: int) -> None:
+        bounds = self._chunks[at]
+        if len(bounds) > _CHUNK_BOUNDS_MAX:
+            half = _CHUNK_BOUNDS_MAX // 2
+            self._chunks[at : at + 1] = [bounds[i : i + half] for i in range(0, len(bounds), half)]
 
     def within(self, first: int, end: int) -> list[Range]:
         """The members between `first` and `end`."""
-        return self._clip(first, end, 1)
+        return self._clip(first, end, True)
 
     def gaps(self, first: int, end: int) -> list[Range]:
         """What lies between `first` and `end` and is no member."""
-        return self._clip(first, end, 0)
+        return self._clip(first, end, False)
 
-    def _clip(self, first: int, end: int, parity: int) -> list[Range]:
-        if first >= end:
-            return []
-        bounds = self.bounds
-        low = self._rank(first)
-        high = low if low == len(bounds) or end <= bounds[low] else bisect_left(bounds, end, low)
-        if low == high:
-            return [(first, end)] if low & 1 == parity else []
-        edges = [first, *bounds[low:high], end]
-        if low & 1 != parity:
-            del edges[0]
-        return list(zip(edges[::2], edges[1::2], strict=False))
-
-    def next_gap(self, position: int) -> Range:
-        """The first run of non-members at or after `position`."""
-        bounds = self.bounds
-        index = self._rank(position)
-        if index & 1:
-            position = bounds[index]
+    def _clip(self, first: int, end: int, members: bool) -> list[Range]:
+        found: list[Range] = []
+        at = self._chunk_of(first)
+        bounds = self._chunks[at]
+        index = _rank(bounds, first)
+        while first < end:
+            if index == len(bounds) and at + 1 < len(self._chunks):
+                at += 1
+                bounds, index = self._chunks[at], 0
+            edge = min(bounds[index], end) if index < len(bounds) else end
+            if (index & 1 == 1) == members:
+                found.append((first, edge))
+            first = edge
             index += 1
-        return position, bounds[index] if index < len(bounds) else ENDLESS
+        return found
 
     def run_at(self, position: int) -> tuple[bool, int]:
         """Whether `position` is a member, and where that stops being so."""
-        bounds = self.bounds
-        index = self._rank(position)
-        return index & 1 == 1, bounds[index] if index < len(bounds) else ENDLESS
+        at = self._chunk_of(position)
+        bounds = self._chunks[at]
+        index = _rank(bounds, position)
+        if index < len(bounds):
+            return index & 1 == 1, bounds[index]
+        return False, self._chunks[at + 1][0] if at + 1 < len(self._chunks) else ENDLESS
+
+    def next_gap(self, position: int) -> Range:
+        """The first run of non-members at or after `position`."""
+        inside, edge = self.run_at(position)
+        return (edge, self.run_at(edge)[1]) if inside else (position, edge)
 
     def around(self, member: int) -> Range:
         """The whole range that holds `member`."""
-        index = bisect_right(self.bounds, member)
-        return self.bounds[index - 1], self.bounds[index]
+        bounds = self._chunks[self._chunk_of(member)]
+        index = _rank(bounds, member)
+        return bounds[index - 1], bounds[index]

@@ -36,8 +36,8 @@ class Producers:
             sequences = self._sequences.setdefault(producer, RangeSet())
             for first, end in RangeSet(bounds).ranges():
                 sequences.add(first, end)
-            while len(sequences.bounds) > 2 * _RANGES_MAX:
-                del sequences.bounds[1:3]
+            while sequences.range_count() > _RANGES_MAX:
+                sequences.add(*sequences.next_gap(sequences.ranges(1)[0][0]))
             self.heard_ms.pop(producer, None)
             self.heard_ms[producer] = now_ms
         while len(self.heard_ms) > PRODUCERS_MAX:

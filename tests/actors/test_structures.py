@@ -1,5 +1,8 @@
 """Range sets and the pattern trie, against the obvious slow versions."""
 
+import random
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -34,6 +37,26 @@ def test_a_range_set_is_a_set(steps):
         gap_end = min((each for each in model if each > gap), default=ENDLESS)
         assert (at in ranges, ranges.next_gap(at)) == (inside, (gap, gap_end))
         assert ranges.run_at(at) == (inside, gap if inside else gap_end)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_range_set_with_thousands_of_gaps_is_a_set(seed):
+    chance, size = random.Random(seed), 12_000
+    ranges, model = RangeSet(range(size)), set(range(0, size, 2))
+    for step in range(1500):
+        first = chance.randrange(size)
+        end = first + chance.choice([1, 1, 2, 3, 1500 if step % 100 == 0 else 1])
+        span, adding = set(range(first, end)), chance.random() < 0.5
+        assert members(ranges.within(first, end)) == sorted(span & model)
+        assert members(ranges.gaps(first, end)) == sorted(span - model)
+        (ranges.add if adding else ranges.remove)(first, end)
+        (model.update if adding else model.difference_update)(span)
+        inside, edge = ranges.run_at(first)
+        assert inside == adding and (edge == ENDLESS or (edge in model) != adding)
+    assert ranges.bounds == sorted(set(ranges.bounds))
+    assert members(ranges.ranges()) == sorted(model)
+    ranges.remove(0, ENDLESS)
+    assert not ranges and ranges.next_gap(0) == (0, ENDLESS)
 
 
 def matches(pattern, words, one):
