@@ -28,7 +28,10 @@ class Key:
     CONDEMNED: Final = b"g"
     DELAYED: Final = b"d"  # Exchange.
     STATE: Final = b"t"  # Topic.
+    RELEASED_PAGE: Final = b"f"
     CURSOR: Final = b"s"
+    CURSOR_PAGE: Final = b"c"
+    CARRIED: Final = b"j"
     DEADLINE: Final = b"x"
     PARKED: Final = b"p"
     PRODUCER_SNAPSHOT: Final = b"q"

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from keepwhile.actors.cluster.map import ClusterMap
+from keepwhile.actors.cluster.map import FORMAT_VERSION, ClusterMap
 from keepwhile.actors.host.settings import StartupError
 
 try:
@@ -135,14 +135,19 @@ class Database:
         if notice.severity_nonlocalized == "WARNING":
             self._warning = notice.message_primary
 
-    def commit(self) -> None:
-        """A commit that stopped waiting for its standby, or a failed transaction's, succeeds."""
+    @contextlib.contextmanager
+    def confirming(self) -> Iterator[None]:
+        """A commit that stopped waiting for its standby succeeds, with no more than a warning."""
         self._warning = None
-        status = self.connection.execute("COMMIT").statusmessage
-        if self._warning or status != "COMMIT":
-            raise psycopg.OperationalError(
-                f"the commit was not confirmed: {self._warning or status}"
-            )
+        yield
+        if self._warning:
+            raise psycopg.OperationalError(f"the commit was not confirmed: {self._warning}")
+
+    def commit(self) -> None:
+        with self.confirming():
+            status = self.connection.execute("COMMIT").statusmessage
+        if status != "COMMIT":  # A failed transaction is rolled back without an error.
+            raise psycopg.OperationalError(f"the commit was not confirmed: {status}")
 
     @contextlib.contextmanager
     def trying(self) -> Iterator[Connection]:
@@ -158,6 +163,31 @@ class Database:
             connection.close()
 
 
+def _read_map(connection: Connection) -> tuple[ClusterMap, list[str]]:
+    ((text, expired),) = connection.execute(
+        "SELECT map, array(SELECT term FROM keepwhile_leases WHERE expires < clock_timestamp())"
+        " FROM keepwhile_cluster"
+    )
+    cluster = msgspec.json.decode(text, type=ClusterMap)
+    return cluster, [name for name, each in cluster.members.items() if each.term in expired]
+
+
+def lock_map(connection: Connection) -> tuple[ClusterMap, list[str]]:
+    """Returns what `Directory.read` does. Nobody else changes it until the transaction ends."""
+    connection.execute("SELECT FROM keepwhile_cluster FOR UPDATE")
+    return _read_map(connection)
+
+
+def write_map(connection: Connection, cluster: ClusterMap) -> None:
+    text = msgspec.json.encode(cluster).decode()
+    connection.execute("UPDATE keepwhile_cluster SET map = %s", (text,))
+
+
+def end_other_terms(connection: Connection, terms: list[int]) -> None:
+    connection.execute(_END_TRANSACTIONS, (terms,))
+    connection.execute("DELETE FROM keepwhile_leases WHERE term <> ALL(%s)", (terms,))
+
+
 class Directory:
     """Every method blocks, and may raise `Unreachable`."""
 
@@ -168,18 +198,9 @@ class Directory:
         """The map, and the stores whose lease has run out."""
         with self._database.trying() as connection:
             try:
-                return self._read(connection)
+                return _read_map(connection)
             except psycopg.errors.UndefinedTable:  # The first store has yet to start.
                 return ClusterMap(), []
-
-    @staticmethod
-    def _read(connection: Connection) -> tuple[ClusterMap, list[str]]:
-        ((text, expired),) = connection.execute(
-            "SELECT map, array(SELECT term FROM keepwhile_leases WHERE expires < clock_timestamp())"
-            " FROM keepwhile_cluster"
-        )
-        cluster = msgspec.json.decode(text, type=ClusterMap)
-        return cluster, [name for name, each in cluster.members.items() if each.term in expired]
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[tuple[ClusterMap, list[str]]]:
@@ -188,20 +209,19 @@ class Directory:
         Every write transaction of a store locks its lease row, so one in progress ends first.
         """
         with self._database.trying() as connection:
-            connection.execute("BEGIN; SELECT FROM keepwhile_cluster FOR UPDATE")
+            connection.execute("BEGIN")
             try:
-                cluster, expired = self._read(connection)
+                cluster, expired = lock_map(connection)
                 yield cluster, expired
                 terms = [member.term for member in cluster.members.values()]
-                connection.execute(_END_TRANSACTIONS, (terms,))
-                connection.execute("DELETE FROM keepwhile_leases WHERE term <> ALL(%s)", (terms,))
+                end_other_terms(connection, terms)
                 connection.execute(
-                    f"INSERT INTO keepwhile_leases SELECT term, {_EXPIRY} FROM unnest(%s::bigint[])"
-                    " term WHERE term NOT IN (SELECT term FROM keepwhile_leases)",
+                    f"INSERT INTO keepwhile_leases SELECT term, {_EXPIRY}, {FORMAT_VERSION}"
+                    " FROM unnest(%s::bigint[]) term"
+                    " WHERE term NOT IN (SELECT term FROM keepwhile_leases)",
                     (terms,),
                 )
-                text = msgspec.json.encode(cluster).decode()
-                connection.execute("UPDATE keepwhile_cluster SET map = %s", (text,))
+                write_map(connection, cluster)
                 self._database.commit()
             except BaseException:
                 self._database.close()
@@ -221,7 +241,7 @@ class Directory:
         """
         with self._database.trying() as connection:
             connection.execute("BEGIN")
-            cluster, _ = self._read(connection)
+            cluster, _ = _read_map(connection)
             mine = "FROM keepwhile_answers WHERE gateway = %s"
             connection.execute(f"DELETE {mine} AND term <> ALL(%s)", (gateway, terms))
             answers = dict(

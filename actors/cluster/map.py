@@ -15,6 +15,9 @@ from keepwhile.actors.host.settings import Settings, StartupError
 if TYPE_CHECKING:
     from keepwhile.actors.link.curve import KeyPair
 
+# Of the stored data, in either engine. Only a store that writes this format can get a lease.
+FORMAT_VERSION = 2
+
 BUNDLES = 64
 TREE = BUNDLES
 # A term's epochs start at its number times this, so they rise wherever a topic moves.

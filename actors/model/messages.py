@@ -85,11 +85,12 @@ class Bodies:
         self.data = data
 
 
-class Head(Struct, array_like=True, gc=False):
+class Head(Struct, array_like=True, omit_defaults=True, gc=False):
     routes: list[bytes]  # Just one, if all are equal.
     properties: list[bytes]
     sizes: list[int]
     facts: list[Facts | None] | None
+    times: list[int] | None = None  # Of an entry that joins runs: each one's count and time.
 
 
 _encode = msgpack.Encoder().encode

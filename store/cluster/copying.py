@@ -15,7 +15,8 @@ from keepwhile.actors.model.checksums import unseal
 from keepwhile.actors.model.ranges import ENDLESS
 from keepwhile.store.disk import STORE_OWNER, Disk, Key, cell_place, read_entry
 from keepwhile.store.storage import Damaged, EntryRow, Storage
-from keepwhile.store.storage.postgres import PostgresStorage, create_tables
+from keepwhile.store.storage.postgres import PostgresStorage
+from keepwhile.store.storage.postgres_schema import create_tables
 from keepwhile.store.storage.sqlite import SqliteStorage
 
 # Gets a step's name, the rows that it has done, and the rows that it has in all.
@@ -38,7 +39,8 @@ _TABLES = (
     _Table(
         "cells",
         "int8 bytea bytea",
-        "SELECT owner, key, value FROM cells "
+        "SELECT owner, key, coalesce(large.value, cells.value) FROM cells "
+        "LEFT JOIN large_cells large USING (owner, key) "
         f"WHERE owner != {STORE_OWNER} OR substr(key, 1, 1) != x'{_ANSWERS.hex()}'",
     ),
     _Table(

@@ -22,7 +22,8 @@ from keepwhile.store.peers import Address
 from keepwhile.store.routers import Incoming, PipeRouter, Router
 from keepwhile.store.server import Server
 from keepwhile.store.storage import Damaged, OutcomeUnknown, WriteFailed
-from keepwhile.store.storage.postgres import PostgresStorage, prepare
+from keepwhile.store.storage.postgres import PostgresStorage
+from keepwhile.store.storage.postgres_schema import prepare
 from keepwhile.store.store import Inheritance, Store
 
 log = logging.getLogger(__name__)

@@ -3,12 +3,33 @@
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
+from keepwhile.actors.cluster.map import FORMAT_VERSION as FORMAT_VERSION
+from keepwhile.actors.host.settings import MIB, StartupError
 from keepwhile.actors.model.checksums import Damaged as Damaged
-
-FORMAT_VERSION = 1
 
 # A payload above this size has a row of its own, which the entries of several topics can share.
 INLINE_BYTES_MAX = 700
+# An engine reads the journal, and deletes cells, in steps of about this size.
+STEP_BYTES = 4 * MIB
+
+
+def refuse_newer_format(what: str, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise StartupError(
+            f"{what} has storage format {version}, "
+            f"and this version of Keepwhile reads up to format {FORMAT_VERSION}"
+        )
+
+
+def leading(sizes: Iterable[int], bytes_max: int) -> int:
+    """How many rows a step takes. It stops after the row that reaches `bytes_max`."""
+    count = 0
+    for size in sizes:
+        count += 1
+        bytes_max -= size
+        if bytes_max <= 0:
+            break
+    return count
 
 
 class WriteFailed(Exception):
@@ -41,10 +62,18 @@ class IndexRow(NamedTuple):
     time_ms: int
 
 
+class JournalRow(NamedTuple):
+    """Numbers rise within a shard, and may start again once it is empty."""
+
+    shard: int  # A bundle in a cluster, and 0 for a store that is alone.
+    number: int
+    record: bytes
+
+
 class Writes:
     """None deletes. Entries are dropped before others are added."""
 
-    __slots__ = ("answers", "cells", "dropped_entries", "entries", "nodes")
+    __slots__ = ("answers", "cells", "dropped_entries", "entries", "journal", "nodes")
 
     def __init__(self) -> None:
         self.nodes: dict[int, bytes | None] = {}
@@ -52,15 +81,21 @@ class Writes:
         self.answers: dict[str, bytes | None] = {}  # By gateway.
         self.entries: list[EntryRow] = []
         self.dropped_entries: list[tuple[int, int]] = []  # Topic and end.
+        self.journal: list[JournalRow] = []
 
     def __bool__(self) -> bool:
         return bool(
-            self.entries or self.cells or self.nodes or self.answers or self.dropped_entries
+            self.journal
+            or self.entries
+            or self.cells
+            or self.nodes
+            or self.answers
+            or self.dropped_entries
         )
 
 
 class Storage(Protocol):
-    """Nodes by id, cells by owner and key, and entries by topic and position.
+    """Nodes by id, cells by owner and key, entries by topic and position, and the journal.
 
     Reads see what was staged. Ranges include their low end and exclude their high one.
     """
@@ -96,11 +131,14 @@ class Storage(Protocol):
     def measure(self, topic: int, first: int, end: int) -> tuple[int, int]:
         """The messages and body bytes of the entries that lie wholly in a range."""
 
+    def journal(self, shards: list[int]) -> Iterable[JournalRow]:
+        """In order of number within each shard. Rows are fetched a few at a time."""
+
     def answers(self, gateway: str) -> bytes | None:
         """What this store last wrote for a gateway."""
 
     def stage(self, writes: Writes) -> None:
-        """Adds to the open transaction, opening one if need be, as the two deletes do too."""
+        """Adds to the open transaction, opening one if need be, as the deletes do too."""
 
     def delete_entries(
         self, topic: int, first: int, end: int, rows_max: int, bytes_max: int
@@ -112,6 +150,9 @@ class Storage(Protocol):
 
     def delete_cells(self, owner: int, rows_max: int) -> bool:
         """Deletes some of an owner's cells, and returns whether none remains."""
+
+    def delete_journal(self, shard: int, through: int) -> None:
+        """Deletes the rows with numbers up to and including `through`."""
 
     def commit(self) -> None:
         """Returns once the transaction would survive a power cut."""

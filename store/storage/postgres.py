@@ -6,85 +6,39 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import msgspec
 import psycopg
 
 from keepwhile.actors.cluster import directory
 from keepwhile.actors.cluster.directory import Database, one_line
-from keepwhile.actors.cluster.map import ClusterMap
-from keepwhile.actors.host.settings import StartupError
 from keepwhile.store.storage import (
-    FORMAT_VERSION,
     INLINE_BYTES_MAX,
+    STEP_BYTES,
     EntryRow,
     IndexRow,
+    JournalRow,
     OutcomeUnknown,
     Payload,
     WriteFailed,
     Writes,
+    leading,
 )
 
-# Queue tables fill with dead rows quickly, whatever their size, and truncating takes a lock.
-_VACUUM = (
-    "autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = off"
-)
-_TOAST_VACUUM = ", ".join(f"toast.{each.strip()}" for each in _VACUUM.split(","))
-_SCHEMA = f"""
-CREATE TABLE keepwhile_nodes (id bigint PRIMARY KEY, node bytea NOT NULL) WITH ({_VACUUM});
-CREATE TABLE keepwhile_cells (
-    owner bigint, key bytea, value bytea NOT NULL, PRIMARY KEY (owner, key)
-) WITH (fillfactor = 70, {_VACUUM});
-CREATE TABLE keepwhile_entries (
-    topic bigint, stop bigint, first bigint NOT NULL, size bigint NOT NULL,
-    time_ms bigint NOT NULL, checksum bigint NOT NULL, payload bigint, head bytea, bodies bytea,
-    PRIMARY KEY (topic, stop)
-) WITH ({_VACUUM});
-CREATE TABLE keepwhile_payloads (
-    id bigint PRIMARY KEY, users integer NOT NULL, head bytea NOT NULL, bodies bytea NOT NULL
-) WITH ({_VACUUM}, {_TOAST_VACUUM});
-ALTER TABLE keepwhile_payloads ALTER head SET STORAGE EXTERNAL, ALTER bodies SET STORAGE EXTERNAL;
-"""
 _IN_KEYS = "owner = %s AND key >= %b AND key < %b"
 _IN_RANGE = "topic = %s AND stop > %s AND stop <= %s"
-_SCHEMA_LOCK = 0x4B57484C
+_TABLES_OF_DATA = ("nodes", "cells", "entries", "payloads", "journal")
 _ROWS_AT_ONCE = 1000
-
-
-def create_tables(connection: directory.Connection, last_term: int = 0) -> bool:
-    """Opens a transaction, and creates them in it. Returns False if they are there already."""
-    connection.execute(f"BEGIN; SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})")
-    # A query, since a lookup by name may answer from what was cached before the lock was ours.
-    found = (
-        "SELECT FROM pg_tables WHERE tablename = %s AND schemaname = ANY(current_schemas(false))"
-    )
-    if connection.execute(found, ("keepwhile_cluster",)).rowcount:
-        return False
-    connection.execute(directory.SCHEMA + _SCHEMA)
-    row = (FORMAT_VERSION, msgspec.json.encode(ClusterMap(last_term)).decode())
-    connection.execute("INSERT INTO keepwhile_cluster VALUES (%s, %s)", row)
-    return True
-
-
-def prepare(url: str) -> str:
-    """Creates the tables if need be, and returns in words what a commit guarantees."""
-    database = Database(url)
-    with contextlib.closing(database), database.trying() as connection:
-        create_tables(connection)
-        ((version, fsync, standbys),) = connection.execute(
-            "SELECT format, current_setting('fsync'), current_setting('synchronous_standby_names')"
-            " FROM keepwhile_cluster"
-        )
-        database.commit()
-    if version > FORMAT_VERSION:
-        raise StartupError(
-            f"the database has storage format {version}, "
-            f"and this version of Keepwhile reads up to format {FORMAT_VERSION}"
-        )
-    if fsync != "on":
-        raise StartupError("PostgreSQL runs with fsync off, so no confirm would be safe")
-    if standbys:
-        return f"a confirm means fsynced on the primary and on synchronous standbys ({standbys})"
-    return "a confirm means fsynced on the primary alone: synchronous_standby_names is empty"
+# The usual commit is this one statement. It writes nothing unless the term has its lease.
+_APPEND = """
+WITH lease AS (SELECT term FROM keepwhile_leases WHERE term = %s FOR KEY SHARE),
+appended AS (
+    INSERT INTO keepwhile_journal
+    SELECT u.* FROM lease, unnest(%b::integer[], %b::bigint[], %b::bytea[]) u
+), answered AS (
+    INSERT INTO keepwhile_answers
+    SELECT gateway, term, answers FROM lease, unnest(%b::text[], %b::bytea[]) u(gateway, answers)
+    ON CONFLICT (gateway, term) DO UPDATE SET answers = excluded.answers
+) SELECT term FROM lease
+"""
 
 
 def _columns(rows: Iterable[tuple[Any, ...]]) -> list[list[Any]]:
@@ -100,6 +54,10 @@ class PostgresStorage:
         self._term = term
         self._in_transaction = False
         self._freed: Counter[int] = Counter()  # Payloads that lost users in this transaction.
+        # What is staged for the journal is held back, so that it costs the fewest round trips.
+        self._trimmed: dict[int, int] = {}
+        self._appended: list[JournalRow] = []
+        self._answers: dict[str, bytes] = {}
         self._payload_ids = itertools.count(term << 40)
 
     @contextlib.contextmanager
@@ -184,7 +142,23 @@ class PostgresStorage:
         ((count, size),) = self._run(sql, topic, first, end, first)
         return count or 0, size or 0
 
+    def journal(self, shards: list[int]) -> Iterator[JournalRow]:
+        if self._appended or self._trimmed:
+            self._begin()
+            self._send_held_back()
+        sql = """SELECT shard, number, record FROM (
+            SELECT *, sum(length(record)) OVER (ORDER BY shard, number) - length(record) AS before
+            FROM keepwhile_journal WHERE shard = ANY(%b::integer[]) AND (shard, number) > (%s, %s)
+            ORDER BY shard, number LIMIT %s
+        ) page WHERE before < %s ORDER BY shard, number"""
+        after = (-1, -1)
+        while rows := self._run(sql, shards, *after, _ROWS_AT_ONCE, STEP_BYTES):
+            yield from itertools.starmap(JournalRow, rows)
+            after = rows[-1][:2]
+
     def answers(self, gateway: str) -> bytes | None:
+        if gateway in self._answers:
+            return self._answers[gateway]
         sql = "SELECT answers FROM keepwhile_answers WHERE gateway = %s AND term = %s"
         return next((row[0] for row in self._run(sql, gateway, self._term)), None)
 
@@ -205,12 +179,19 @@ class PostgresStorage:
     def _many(self, sql: str, rows: list[Any]) -> list[Any]:
         """Runs a statement whose parameters are the columns of `rows`, as arrays."""
         found = []
+        if rows:
+            self._begin()
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             found += self._run(sql, *_columns(rows[start : start + _ROWS_AT_ONCE]))
         return found
 
     def stage(self, writes: Writes) -> None:
-        self._begin()
+        self._appended += writes.journal
+        for gateway, value in writes.answers.items():
+            if value is None:
+                self._answers.pop(gateway, None)
+            else:
+                self._answers[gateway] = value
         self._note_freed(
             self._many(
                 "DELETE FROM keepwhile_entries USING unnest(%b::bigint[], %b::bigint[]) gone(t, s)"
@@ -240,18 +221,27 @@ class PostgresStorage:
             "DELETE FROM keepwhile_nodes WHERE id = ANY(%b::bigint[])",
             [row[:1] for row in nodes if not row[1]],
         )
-        self._many(
-            "INSERT INTO keepwhile_answers "
-            "SELECT * FROM unnest(%b::text[], %b::bigint[], %b::bytea[])"
-            " ON CONFLICT (gateway, term) DO UPDATE SET answers = excluded.answers",
-            [(gateway, self._term, value) for gateway, value in answers if value],
-        )
         # Every store does this, so a row that another has locked is that one's to delete.
         self._many(
             "DELETE FROM keepwhile_answers WHERE (gateway, term) IN (SELECT gateway, term FROM "
             "keepwhile_answers WHERE gateway = ANY(%b::text[]) FOR UPDATE SKIP LOCKED)",
             [(gateway,) for gateway, value in answers if not value],
         )
+
+    def _send_held_back(self) -> None:
+        """Outside a transaction, the statement that appends is a commit of its own."""
+        trimmed, self._trimmed = self._trimmed, {}
+        self._many(
+            "DELETE FROM keepwhile_journal USING unnest(%b::integer[], %b::bigint[]) gone(s, n)"
+            " WHERE shard = s AND number <= n",
+            list(trimmed.items()),
+        )
+        if self._appended or self._answers:
+            rows = _columns(self._appended) or [[], [], []]
+            answers = list(self._answers), list(self._answers.values())
+            self._appended, self._answers = [], {}
+            if not self._run(_APPEND, self._term, *rows, *answers):
+                raise OutcomeUnknown("another store has taken over")
 
     def _insert_entries(self, entries: list[EntryRow]) -> None:
         rows = []
@@ -323,22 +313,32 @@ class PostgresStorage:
     def delete_cells(self, owner: int, rows_max: int) -> bool:
         self._begin()
         sql = (
-            "DELETE FROM keepwhile_cells WHERE owner = %s AND key IN (SELECT key FROM "
-            "keepwhile_cells WHERE owner = %s ORDER BY key LIMIT %s) RETURNING 1"
+            "SELECT key, length(value) FROM keepwhile_cells WHERE owner = %s ORDER BY key LIMIT %s"
         )
-        return len(self._run(sql, owner, owner, rows_max)) < rows_max
+        rows = self._run(sql, owner, rows_max)
+        if taken := leading((size for _, size in rows), STEP_BYTES):
+            sql = "DELETE FROM keepwhile_cells WHERE owner = %s AND key <= %b"
+            self._run(sql, owner, rows[taken - 1][0])
+        return taken == len(rows) < rows_max
+
+    def delete_journal(self, shard: int, through: int) -> None:
+        self._trimmed[shard] = max(through, self._trimmed.get(shard, through))
+        self._appended = [r for r in self._appended if r.shard != shard or r.number > through]
 
     def commit(self) -> None:
-        if self._in_transaction:
-            if self._freed:
-                self._free_payloads()
-            self._in_transaction = False
-            try:
+        try:
+            with self.database.confirming():
+                self._send_held_back()
+            if self._in_transaction:
+                if self._freed:
+                    self._free_payloads()
+                self._in_transaction = False
                 self.database.commit()
-            except psycopg.Error as error:
-                raise OutcomeUnknown(one_line(error)) from error
+        except psycopg.Error as error:
+            raise OutcomeUnknown(one_line(error)) from error
 
     def rollback(self) -> None:
+        self._trimmed, self._appended, self._answers = {}, [], {}
         if self._in_transaction:
             self._in_transaction = False
             self._freed.clear()
@@ -352,9 +352,9 @@ class PostgresStorage:
         return None
 
     def gauges(self) -> dict[str, int]:
-        tables = "keepwhile_nodes", "keepwhile_cells", "keepwhile_entries", "keepwhile_payloads"
+        tables = [f"keepwhile_{name}" for name in _TABLES_OF_DATA]
         sql = "SELECT sum(pg_total_relation_size(name))::bigint FROM unnest(%s::text[]) name"
-        return {"disk_bytes": self._run(sql, list(tables))[0][0]}
+        return {"disk_bytes": self._run(sql, tables)[0][0]}
 
     def close(self) -> None:
         self.database.close()

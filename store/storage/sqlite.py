@@ -3,51 +3,47 @@
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import apsw
 
 from keepwhile.actors.host.settings import StartupError
+from keepwhile.actors.model.checksums import seal, unseal
+from keepwhile.actors.model.messages import decoder, pack
 from keepwhile.store.storage import (
-    FORMAT_VERSION,
     INLINE_BYTES_MAX,
+    STEP_BYTES,
     Damaged,
     EntryRow,
     IndexRow,
+    JournalRow,
     OutcomeUnknown,
     Payload,
     WriteFailed,
     Writes,
+    leading,
+)
+from keepwhile.store.storage.sqlite_schema import (
+    CELL_BYTES_MAX,
+    create_tables,
+    migrate,
+    stored_format,
 )
 from keepwhile.store.storage.sqlite_upkeep import BUSY_TIMEOUT_MS, Space, Upkeep
 
 FILE_NAME = "keepwhile.sqlite"
 
-_APPLICATION_ID = 0x4B57484C
 _PAGE_BYTES = 8192
 
-_SCHEMA = """
-CREATE TABLE nodes (id INTEGER PRIMARY KEY, node BLOB NOT NULL);
-CREATE TABLE cells (
-    owner INTEGER, key BLOB, value BLOB NOT NULL, PRIMARY KEY (owner, key)
-) WITHOUT ROWID;
-CREATE TABLE entries (
-    topic INTEGER, end INTEGER, first INTEGER NOT NULL, size INTEGER NOT NULL,
-    time_ms INTEGER NOT NULL, checksum INTEGER NOT NULL,
-    payload INTEGER, shared INTEGER, head BLOB, bodies BLOB,
-    PRIMARY KEY (topic, end)
-) WITHOUT ROWID;
-CREATE INDEX entries_by_shared_payload ON entries (payload) WHERE shared;
-CREATE TABLE payloads (id INTEGER PRIMARY KEY, head BLOB NOT NULL, bodies BLOB NOT NULL);
-"""
-# Answers are cells here: a table of their own would add a page to every commit.
-_ANSWERS = b"a"
 _IN_KEYS = "owner = ? AND key >= ? AND key < ?"
 _IN_RANGE = "topic = ? AND end > ? AND end <= ?"
 # One damaged bit can change a value's type. Reads cast it back, and then checksums judge it.
 _PLACE = ", ".join(f"CAST({name} AS INTEGER)" for name in ("first", "end", "size", "time_ms"))
+_VALUE = """CAST(CASE value WHEN x'' THEN coalesce(
+    (SELECT value FROM large_cells WHERE owner = cells.owner AND key = cells.key), x''
+) ELSE value END AS BLOB)"""
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -66,6 +62,7 @@ def _reading(method: Callable[P, T]) -> Callable[P, T]:
 
 class SqliteStorage:
     name = "sqlite"
+    _answers: dict[str, bytes] | None = None  # By gateway, once they have been read.
 
     @classmethod
     def in_folder(cls, folder: str | Path) -> "SqliteStorage":
@@ -89,15 +86,7 @@ class SqliteStorage:
     def _prepare(self) -> None:
         db = self._db
         db.set_busy_timeout(BUSY_TIMEOUT_MS)
-        version = db.pragma("user_version")
-        fresh = not self._value("SELECT count(*) FROM sqlite_schema")
-        if not fresh and db.pragma("application_id") != _APPLICATION_ID:
-            raise StartupError(f"{self._path} is not a Keepwhile database")
-        if version > FORMAT_VERSION:
-            raise StartupError(
-                f"{self._path} has storage format {version}, "
-                f"and this version of Keepwhile reads up to format {FORMAT_VERSION}"
-            )
+        fresh = not stored_format(db)
         if fresh:
             # Both are ignored once the file has a table or a write-ahead log.
             db.pragma("page_size", _PAGE_BYTES)
@@ -114,8 +103,9 @@ class SqliteStorage:
             db.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_PASSIVE)
         self._upkeep = Upkeep(db, self._space)
         if fresh:
-            marks = f"PRAGMA application_id={_APPLICATION_ID}; PRAGMA user_version={FORMAT_VERSION}"
-            self._run(f"BEGIN; {_SCHEMA} {marks}; COMMIT").fetchall()
+            create_tables(db)
+        for _ in migrate(db):
+            self._upkeep.step(idle=False)
 
     # Reading.
 
@@ -142,7 +132,7 @@ class SqliteStorage:
     def cells(
         self, owner: int, low: bytes, high: bytes, rows_max: int, bytes_max: int
     ) -> list[tuple[bytes, bytes]]:
-        sql = f"SELECT key, CAST(value AS BLOB) FROM cells WHERE {_IN_KEYS} ORDER BY key LIMIT ?"
+        sql = f"SELECT key, {_VALUE} FROM cells WHERE {_IN_KEYS} ORDER BY key LIMIT ?"
         found = []
         # Closed in any case: a half-read cursor would block checkpoints.
         with contextlib.closing(self._db.execute(sql, (owner, low, high, rows_max))) as rows:
@@ -155,7 +145,7 @@ class SqliteStorage:
 
     @_reading
     def cells_at(self, owner: int, keys: list[bytes]) -> dict[bytes, bytes]:
-        sql = "SELECT key, CAST(value AS BLOB) FROM cells WHERE owner = ? AND key = ?"
+        sql = f"SELECT key, {_VALUE} FROM cells WHERE owner = ? AND key = ?"
         rows: list[Any] = self._db.executemany(sql, [(owner, key) for key in keys]).fetchall()
         return dict(rows)
 
@@ -204,9 +194,40 @@ class SqliteStorage:
             raise Damaged("an entry's position or size is no whole number")
         return count or 0, size or 0
 
+    def journal(self, shards: list[int]) -> Iterator[JournalRow]:
+        after = 0
+        while 0 in shards and (rows := self._journal_after(after)):
+            after = rows[-1][0]
+            yield from (JournalRow(0, number, record) for _, number, record in rows)
+
+    @_reading
+    def _journal_after(self, row_id: int) -> list[Any]:
+        sql = (
+            "SELECT id, CAST(coalesce(number, -1) AS INTEGER), CAST(record AS BLOB) FROM journal "
+            "WHERE id > ? AND record IS NOT NULL ORDER BY id"
+        )
+        found, size = [], 0
+        with contextlib.closing(self._db.execute(sql, (row_id,))) as rows:
+            for row in rows:
+                if row[0] <= row_id:
+                    raise Damaged("the journal's rows are out of order")
+                found.append(row)
+                size += len(row[2])
+                if size >= STEP_BYTES:
+                    break
+        return found
+
     def answers(self, gateway: str) -> bytes | None:
-        key = _ANSWERS + gateway.encode()
-        return self.cells_at(0, [key]).get(key)
+        return self._all_answers().get(gateway)
+
+    @_reading
+    def _all_answers(self) -> dict[str, bytes]:
+        if self._answers is None:
+            sql = "SELECT CAST(answers AS BLOB) FROM journal ORDER BY id DESC LIMIT 1"
+            rows = self._run(sql).fetchall()
+            packed = unseal(rows[0][0], "the record of the gateways' answers") if rows else pack({})
+            self._answers = decoder(dict[str, bytes]).decode(packed)
+        return self._answers
 
     # Writing.
 
@@ -232,18 +253,10 @@ class SqliteStorage:
                 self._free_payloads(self._db.executemany(sql, writes.dropped_entries).fetchall())
             if writes.entries:
                 self._insert_entries(writes.entries)
-            for gateway, answers in writes.answers.items():
-                writes.cells[0, _ANSWERS + gateway.encode()] = answers
-            if cells := writes.cells.items():
-                self._many(
-                    "INSERT INTO cells VALUES (?, ?, ?) "
-                    "ON CONFLICT DO UPDATE SET value = excluded.value",
-                    [(owner, key, value) for (owner, key), value in cells if value is not None],
-                )
-                self._many(
-                    "DELETE FROM cells WHERE owner = ? AND key = ?",
-                    [place for place, value in cells if value is None],
-                )
+            if writes.cells:
+                self._write_cells(writes.cells)
+            if writes.journal or writes.answers:
+                self._append(writes.journal, writes.answers)
             if nodes := writes.nodes.items():
                 self._many("REPLACE INTO nodes VALUES (?, ?)", [row for row in nodes if row[1]])
                 if gone := [node_id for node_id, node in nodes if not node]:
@@ -255,6 +268,46 @@ class SqliteStorage:
     def _many(self, sql: str, rows: list[Any]) -> None:
         if rows:
             self._db.executemany(sql, rows)
+
+    def _write_cells(self, cells: dict[tuple[int, bytes], bytes | None]) -> None:
+        rows, large, gone = [], [], []
+        for (owner, key), value in cells.items():
+            if value is None:
+                gone.append((owner, key))
+            elif len(value) <= CELL_BYTES_MAX:
+                rows.append((owner, key, value))
+            else:
+                rows.append((owner, key, b""))
+                large.append((owner, key, value))
+        self._many("DELETE FROM large_cells WHERE owner = ? AND key = ?", list(cells))
+        self._many("INSERT INTO large_cells VALUES (?, ?, ?)", large)
+        self._many("DELETE FROM cells WHERE owner = ? AND key = ?", gone)
+        self._many(
+            "INSERT INTO cells VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET value = excluded.value",
+            rows,
+        )
+
+    def _append(self, rows: list[JournalRow], changed: dict[str, bytes | None]) -> None:
+        """The journal's last row holds every gateway's answers, so a small commit is one page."""
+        answers = self._all_answers()
+        for gateway, value in changed.items():
+            if value is None:
+                answers.pop(gateway, None)
+            else:
+                answers[gateway] = value
+        sealed = seal(pack(answers))
+        insert = "INSERT INTO journal (number, answers, record) VALUES (?, ?, ?)"
+        for shard, number, record in rows:
+            assert shard == 0, "a store that is alone has one shard"
+            self._run(insert, (number, sealed, record))
+        if not rows:
+            self._run(
+                "UPDATE journal SET answers = ? "
+                "WHERE id = (SELECT max(id) FROM journal) AND record IS NULL",
+                (sealed,),
+            )
+            if not self._db.changes():
+                self._run(insert, (None, sealed, None))
 
     def _insert_entries(self, entries: list[EntryRow]) -> None:
         rows: list[list[Any]] = []
@@ -317,15 +370,32 @@ class SqliteStorage:
 
     def delete_cells(self, owner: int, rows_max: int) -> bool:
         sql = (
-            "DELETE FROM cells WHERE owner = ?1 AND key IN "
-            "(SELECT key FROM cells WHERE owner = ?1 ORDER BY key LIMIT ?2)"
+            "SELECT key, coalesce(length(large.value), 0) FROM cells "
+            "LEFT JOIN large_cells large USING (owner, key) WHERE owner = ? ORDER BY key LIMIT ?"
         )
         try:
             self._begin()
-            self._run(sql, (owner, rows_max))
+            rows = self._run(sql, (owner, rows_max)).fetchall()
+            taken = leading((size for _, size in rows), STEP_BYTES)
+            for table in ("cells", "large_cells") if rows else ():
+                sql = f"DELETE FROM {table} WHERE owner = ? AND key <= ?"
+                self._run(sql, (owner, rows[taken - 1][0]))
         except apsw.Error as error:
             raise self._failure(error) from error
-        return self._db.changes() < rows_max
+        return taken == len(rows) < rows_max
+
+    def delete_journal(self, shard: int, through: int) -> None:
+        sql = "SELECT id FROM journal WHERE number > ? ORDER BY id LIMIT 1"
+        try:
+            self._begin()
+            if first_kept := self._run(sql, (through,)).fetchall():
+                self._run("DELETE FROM journal WHERE id < ?", first_kept[0])
+            else:
+                self._all_answers()  # They are read before their row goes.
+                self._run("DELETE FROM journal")
+                self._append([], {})
+        except apsw.Error as error:
+            raise self._failure(error) from error
 
     def commit(self) -> None:
         try:
@@ -335,6 +405,7 @@ class SqliteStorage:
             raise self._failure(error) from error
 
     def rollback(self) -> None:
+        self._answers = None
         if self._db.in_transaction:
             self._run("ROLLBACK")
 

@@ -11,11 +11,10 @@ from keepwhile.actors.model.ranges import ENDLESS
 from keepwhile.actors.model.vocabulary import LANE_SHIFT, OFFSET_MASK
 from keepwhile.store.disk import STORE_OWNER, Key, cell_place, read_entry
 from keepwhile.store.storage import EntryRow
-from keepwhile.store.storage.sqlite import _ANSWERS
+from keepwhile.store.storage.sqlite_schema import FORMAT_1_ANSWERS
+from keepwhile.store.storage.structures import VIEW, VIEW_LANE, CursorState, LogState
 from keepwhile.store.tools import Inspected
 from keepwhile.store.tools.findings import MARGIN, Finding, Plan, as_bytes
-from keepwhile.store.topics.log import VIEW, VIEW_LANE
-from keepwhile.store.topics.states import CursorState, LogState
 
 _PAGE_ROWS = 1000
 _PAGE_BYTES = 4 * MIB
@@ -80,7 +79,7 @@ class DataCheck:
         ):
             self._plan.report.cells += len(rows)
             for key, sealed in rows:
-                answers = self._owner == STORE_OWNER and key.startswith(_ANSWERS)
+                answers = self._owner == STORE_OWNER and key.startswith(FORMAT_1_ANSWERS)
                 place = b"" if answers else cell_place(self._owner, key)
                 try:
                     self._read_cell(key, unseal(sealed, "it", place))

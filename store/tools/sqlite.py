@@ -6,8 +6,9 @@ from typing import Any
 import apsw
 
 from keepwhile.actors.host.settings import StartupError
-from keepwhile.store.storage import FORMAT_VERSION, Damaged
-from keepwhile.store.storage.sqlite import _APPLICATION_ID, FILE_NAME, SqliteStorage
+from keepwhile.store.storage import Damaged
+from keepwhile.store.storage.sqlite import FILE_NAME, SqliteStorage
+from keepwhile.store.storage.sqlite_schema import ADDED_IN_FORMAT_2, stored_format
 
 
 def database_in(folder: Path) -> Path:
@@ -24,19 +25,16 @@ def open_snapshot(path: Path) -> apsw.Connection:
     try:
         db = apsw.Connection(str(path), flags=apsw.SQLITE_OPEN_READONLY)
         db.set_busy_timeout(10_000)
-        db.execute("BEGIN; SELECT count(*) FROM sqlite_schema").fetchall()
-        application, version = db.pragma("application_id"), db.pragma("user_version")
+        db.execute("BEGIN")
+        version = stored_format(db)
+        if version == 1:  # With empty stand-ins for the new tables, it reads like format 2.
+            db.execute(ADDED_IN_FORMAT_2.replace("CREATE TABLE", "CREATE TEMP TABLE"))
     except (apsw.CorruptError, apsw.NotADBError) as error:
         raise Damaged(f"SQLite cannot open {path}: {error}") from None
     except apsw.Error as error:
         raise StartupError(f"cannot open {path}: {error}") from None
-    if application != _APPLICATION_ID:
+    if not version:
         raise StartupError(f"{path} is not a Keepwhile database")
-    if version > FORMAT_VERSION:
-        raise StartupError(
-            f"{path} has storage format {version}, "
-            f"and this version of Keepwhile reads up to format {FORMAT_VERSION}"
-        )
     return db
 
 

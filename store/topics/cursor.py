@@ -8,8 +8,8 @@ from typing import Any
 from keepwhile.actors.link.commands import Start
 from keepwhile.actors.model.ranges import RangeSet
 from keepwhile.actors.model.vocabulary import LANE_SHIFT
+from keepwhile.store.storage.structures import CursorState
 from keepwhile.store.topics.log import VIEW, Entry, Log
-from keepwhile.store.topics.states import CursorState
 
 # An entry, and the first position and the end of a part of it.
 Run = tuple[Entry, int, int]

@@ -14,12 +14,12 @@ from keepwhile.actors.model.vocabulary import (
     Refused,
 )
 from keepwhile.store.disk import Key
+from keepwhile.store.storage.structures import CursorState
 from keepwhile.store.topics.compaction import Progress
 from keepwhile.store.topics.consumer import Consumer
 from keepwhile.store.topics.cursor import Cursor, skipped_by
 from keepwhile.store.topics.dedup import Producers
 from keepwhile.store.topics.log import VIEW, Log
-from keepwhile.store.topics.states import CursorState
 from keepwhile.store.topics.subscription import Subscription
 
 if TYPE_CHECKING:

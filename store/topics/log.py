@@ -11,11 +11,8 @@ from keepwhile.actors.model.ranges import RangeSet
 from keepwhile.actors.model.vocabulary import LANE_SHIFT, OFFSET_MASK
 from keepwhile.store.disk import Disk, Key, read_entry
 from keepwhile.store.storage import Damaged, IndexRow
-from keepwhile.store.topics.states import LogState
-
-# The compacted view is a lane above all priorities, with each message at its original offset.
-VIEW_LANE = 256
-VIEW = VIEW_LANE << LANE_SHIFT
+from keepwhile.store.storage.structures import VIEW as VIEW
+from keepwhile.store.storage.structures import VIEW_LANE, LogState
 
 _POSITIONS_RESERVED = 1 << 20
 _READ_AHEAD_ROWS = 256

@@ -20,7 +20,8 @@ from tests.system.cluster.support import begin_term
 psycopg = pytest.importorskip("psycopg", reason="PostgreSQL tests need the extra 'postgres'")
 
 from keepwhile.actors.cluster.directory import Directory, Unreachable  # noqa: E402
-from keepwhile.store.storage.postgres import PostgresStorage, prepare  # noqa: E402
+from keepwhile.store.storage.postgres import PostgresStorage  # noqa: E402
+from keepwhile.store.storage.postgres_schema import prepare  # noqa: E402
 
 pytestmark = pytest.mark.long
 
@@ -189,7 +190,7 @@ def test_stores_that_start_together_create_the_tables_once(database, threads, cl
 def test_a_newer_format_is_refused(database, directory):
     with psycopg.connect(database) as connection:
         connection.execute("UPDATE keepwhile_cluster SET format = format + 1")
-    with pytest.raises(BrokerError, match="has storage format 2"), Broker(storage=database):
+    with pytest.raises(BrokerError, match="has storage format 3"), Broker(storage=database):
         pass
 
 

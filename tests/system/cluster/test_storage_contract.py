@@ -6,7 +6,15 @@ from contextlib import closing
 import pytest
 
 from keepwhile.actors.model.ranges import ENDLESS
-from keepwhile.store.storage import INLINE_BYTES_MAX, EntryRow, IndexRow, Payload, Writes
+from keepwhile.store.storage import (
+    INLINE_BYTES_MAX,
+    STEP_BYTES,
+    EntryRow,
+    IndexRow,
+    JournalRow,
+    Payload,
+    Writes,
+)
 from keepwhile.store.storage.sqlite import SqliteStorage
 from tests.system.cluster.support import begin_term
 
@@ -50,7 +58,8 @@ def engine(request, tmp_path):
     else:
         url = request.getfixturevalue("database")
         from keepwhile.actors.cluster.directory import Directory
-        from keepwhile.store.storage.postgres import PostgresStorage, prepare
+        from keepwhile.store.storage.postgres import PostgresStorage
+        from keepwhile.store.storage.postgres_schema import prepare
 
         def open_storage():
             with closing(Directory(url)) as directory:
@@ -111,6 +120,74 @@ def test_answers_are_kept_by_gateway(engine):
     engine.commit(answers={"one": b"1", "two": b"2"})
     engine.commit(answers={"one": b"3", "two": None})
     assert [engine.storage.answers(name) for name in ("one", "two", "three")] == [b"3", None, None]
+
+
+def journal(storage):
+    return list(storage.journal([0]))
+
+
+def test_the_journal_is_kept_only_by_a_commit(engine):
+    rows = [JournalRow(0, number, b"record %d" % number) for number in (1, 2)]
+    engine.stage(journal=rows, answers={"one": b"1"})
+    assert (journal(engine.storage), engine.storage.answers("one")) == (rows, b"1")
+    engine.storage.rollback()
+    assert (journal(engine.storage), engine.storage.answers("one")) == ([], None)
+    engine.stage(journal=rows)
+    assert journal(engine.reopen()) == []
+    engine.commit(journal=rows)
+    engine.reopen().delete_journal(0, 1)
+    assert journal(engine.storage) == rows[1:]
+    assert journal(engine.reopen()) == rows
+
+
+def test_a_journal_of_many_steps_is_read_whole_and_by_shard(engine):
+    shards = [0] if engine.storage.name == "sqlite" else [0, 5, 63]
+    rows = [
+        JournalRow(shard, number, bytes([number % 256]) * (STEP_BYTES if number == 7 else 9))
+        for shard in shards
+        for number in range(1100)
+    ]
+    engine.commit(journal=rows)
+    assert list(engine.storage.journal(shards)) == rows
+    assert list(engine.storage.journal([1, 5])) == [row for row in rows if row.shard == 5]
+    engine.storage.delete_journal(0, 1098)
+    engine.commit()
+    assert list(engine.reopen().journal(shards)) == rows[1099:]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_changes_to_the_journal_and_answers_match_a_model(engine, seed):
+    draw, storage = random.Random(seed), engine.storage
+    committed = rows, answers = [], {}
+    for _ in range(300):
+        step = draw.choice(["append", "append", "answer", "trim", "commit", "rollback", "read"])
+        last = rows[-1].number if rows else 0
+        if step in ("append", "answer"):
+            added = [JournalRow(0, last + 1, draw.randbytes(draw.choice([5, 20_000])))]
+            added = added if step == "append" else []
+            changed = {draw.choice("ab"): draw.choice([None, draw.randbytes(8), draw.randbytes(8)])}
+            engine.stage(journal=added, answers=changed)
+            rows, answers = rows + added, answers | changed
+        elif step == "trim":
+            through = last - draw.randrange(3)
+            storage.delete_journal(0, through)
+            rows = [row for row in rows if row.number > through]
+        elif step == "commit":
+            storage.commit()
+            committed = rows, answers
+        elif step == "rollback":
+            storage.rollback()
+            rows, answers = committed
+        else:
+            assert journal(storage) == rows
+        assert [storage.answers(name) for name in "ab"] == [answers.get(name) for name in "ab"]
+
+
+def test_large_cells_are_deleted_a_few_at_a_time(engine):
+    engine.commit(cells={(7, b"k%d" % n): bytes(STEP_BYTES // 2) for n in range(3)})
+    assert not engine.storage.delete_cells(7, 100)
+    assert engine.storage.count_cells(7, b"", b"\xff") == 1
+    assert engine.storage.delete_cells(7, 100)
 
 
 def test_thousands_of_rows_and_the_highest_positions_fit_one_commit(engine):

@@ -16,12 +16,13 @@ from keepwhile.gateway.mqtt import cells
 from keepwhile.store.disk import STORE_OWNER, Disk, Key, read_entry
 from keepwhile.store.storage import Damaged
 from keepwhile.store.storage.sqlite import SqliteStorage
+from keepwhile.store.storage.structures import CursorState, LogState
 from keepwhile.store.topics.log import VIEW
-from keepwhile.store.topics.states import CursorState, LogState
 from tests.system.faults.support import check, database, flip
 from tests.system.format import FIXTURE
 
 KEYS = {name: value for name, value in vars(Key).items() if name.isupper()}
+ADDED_IN_FORMAT_2 = {Key.RELEASED_PAGE, Key.CURSOR_PAGE, Key.CARRIED}
 STRUCTURES = (
     *(records.Node, LogState, CursorState),
     *(batch.Batch, batch.Head, batch.Facts, batch.Death),
@@ -49,7 +50,7 @@ def test_it_has_every_kind_of_record(disk):
 
 def test_it_has_every_kind_of_cell(disk):
     tables = [Key.PROTOCOL + each for each in (cells.RETAINED, cells.INCOMING, cells.OUTGOING)]
-    for prefix in (*KEYS.values(), *tables):
+    for prefix in (*set(KEYS.values()) - ADDED_IN_FORMAT_2, *tables):
         assert any(disk.count(owner, prefix) for owner in disk.owners), f"no cell {prefix}"
 
 
