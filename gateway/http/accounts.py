@@ -6,18 +6,18 @@ from keepwhile.actors.model import passwords
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.http import shapes
 
-# What RabbitMQ assumes of a hash whose algorithm is not named.
+# RabbitMQ assumes this of a hash whose algorithm is not named.
 DEFAULT_ALGORITHM = "rabbit_password_hashing_sha256"
 TAGS = ("administrator", "monitoring", "policymaker", "management", "impersonator")
 
 
 def user_tags(given: str | list[str]) -> tuple[str, ...]:
-    """Ours in any letter case. Others are kept as they were written."""
+    """Our own tags count in any letter case. Others are kept as they were written."""
     return tuple(tag.lower() if tag.lower() in TAGS else tag for tag in shapes.split_tags(given))
 
 
 def checked_hash(password_hash: str, algorithm: str | None) -> tuple[str, str]:
-    """A hash that came from elsewhere, and its algorithm's full name."""
+    """Returns a hash that came from elsewhere, with its algorithm's full name."""
     name = (algorithm or DEFAULT_ALGORITHM).lower()
     known = [each for each in passwords.ALGORITHMS if name in (each, each.rpartition("_")[2])]
     if not known:

@@ -1,10 +1,10 @@
 """One authenticated request: who asks, what they may see, and their way to the broker."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-from keepwhile.actors.link.commands import Call
-from keepwhile.actors.model.records import Exchange, Topic, User, Vhost
+from keepwhile.actors.link.commands import Call, Put
+from keepwhile.actors.model.records import Exchange, Record, Topic, User, Vhost
 from keepwhile.actors.model.vocabulary import Code, Refused, locked
 from keepwhile.gateway.core.access import Peer, Right, Rights
 from keepwhile.gateway.core.core import Core
@@ -12,7 +12,9 @@ from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.http.catalogue import Catalogue
 from keepwhile.gateway.http.probes import RequestClient
 from keepwhile.gateway.http.rates import Rates
-from keepwhile.gateway.http.table import Json, Role, missing
+from keepwhile.gateway.http.table import Answer, Json, Role, created, missing
+
+R = TypeVar("R", bound=Record)
 
 NOBODY = User("", "", "")
 # The default exchange's name is empty, which a path cannot carry well.
@@ -24,7 +26,7 @@ def exchange_name(in_path: str) -> str:
 
 
 class Shared:
-    """What a gateway's requests have in common."""
+    """All requests to one gateway share this."""
 
     def __init__(self, core: Core) -> None:
         self.core = core
@@ -59,17 +61,24 @@ class Context:
             self.replica.id_at("permission", self.user.name, vhost)
         )
 
+    def find(self, kind: type[R], what: str, *path: str) -> R:
+        """Returns the record at a path. `what` names it in the 404."""
+        if (record := self.replica.at(kind, *path)) is None:
+            raise missing(what)
+        return record
+
+    async def put(self, record: Record) -> Answer:
+        return created((await self.core.ask(Put(record))).created)
+
     def vhost(self, name: str) -> Vhost:
-        """A vhost that the user may look into."""
-        vhost = self.replica.at(Vhost, "vhost", name)
-        if vhost is None:
-            raise missing(f"vhost '{name}'")
+        """Returns a vhost that the user may look into."""
+        vhost = self.find(Vhost, f"vhost '{name}'", "vhost", name)
         if not self.sees(name):
             self.rights(name).check_vhost()
         return vhost
 
     def vhosts(self, only: str | None = None) -> list[str]:
-        """The one that is named, or else all that the user may look into."""
+        """Returns the one that is named, or else all that the user may look into."""
         if only is not None:
             return [self.vhost(only).name]
         return sorted(each.name for _, each in self.replica.all(Vhost) if self.sees(each.name))

@@ -1,11 +1,13 @@
 """Topics' counts and rates, as the stores report them."""
 
 import asyncio
+from collections.abc import Callable
 
 from keepwhile.actors.model.records import Topic
 from keepwhile.actors.model.reports import Counts, TopicRow
 from keepwhile.actors.model.vocabulary import TopicState, not_found
 from keepwhile.gateway.http.context import Context
+from keepwhile.gateway.http.listing import Render
 from keepwhile.gateway.http.table import Json
 
 _FIRST_RATE_SECONDS = 0.1
@@ -45,7 +47,7 @@ def activity(context: Context, row: TopicRow) -> Json:
 
 
 async def describe(context: Context, topics: list[Topic]) -> list[tuple[Topic, TopicRow]]:
-    """In the same order, without those that have gone."""
+    """Keeps the order, and leaves out the topics that have gone."""
     ids = [context.replica.id_at(*topic.path) for topic in topics]
     rows = {row.id: row for row in await context.core.describe([each for each in ids if each])}
     return [
@@ -53,6 +55,13 @@ async def describe(context: Context, topics: list[Topic]) -> list[tuple[Topic, T
         for topic, topic_id in zip(topics, ids, strict=True)
         if (row := rows.get(topic_id)) and row.state is not TopicState.DELETING
     ]
+
+
+def rendered(context: Context, row_of: Callable[[Context, Topic, TopicRow], Json]) -> Render[Topic]:
+    async def render(page: list[Topic]) -> list[Json]:
+        return [row_of(context, *each) for each in await describe(context, page)]
+
+    return render
 
 
 async def describe_one(context: Context, topic: Topic) -> TopicRow:

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import difflib
 import ipaddress
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -13,6 +12,7 @@ import msgspec
 from aiohttp import web
 
 from keepwhile.actors.model.records import User
+from keepwhile.actors.model.spelling import did_you_mean
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Peer
 from keepwhile.gateway.core.connection import peer_of
@@ -20,24 +20,22 @@ from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.http.table import HttpError, Route, bad_request
 
 _BODY_PAUSE_SECONDS = 30
-# How long a request may take, and how long the store may be silent meanwhile.
+# These pairs say how long a request may take, and how long the store may be silent meanwhile.
 _SECONDS = (60, 3)
 _SLOW_SECONDS = (900, 30)
 _WATCH_SECONDS = 1.0
 
 
-def path_segments(request: web.Request) -> list[str]:
-    """Split before it is decoded, so that a name may hold any character."""
+def check_path(request: web.Request) -> None:
+    """The router would leave the escapes of bytes that are not UTF-8 in a name."""
     try:
-        path = request.rel_url.raw_path
-        path.encode()
-        return [unquote(segment, errors="strict") for segment in path.split("/")]
+        unquote(request.rel_url.raw_path, errors="strict").encode()
     except UnicodeError:
         raise bad_request("the path is not UTF-8") from None
 
 
 def peer(core: Core, request: web.Request) -> Peer:
-    """Who asks. A loopback address counts only if nobody else can be speaking through it."""
+    """Says who asks. A loopback address counts only if nobody else can be speaking through it."""
     if request.transport is None:
         raise ConnectionResetError
     found = peer_of(request.transport)
@@ -51,7 +49,7 @@ def peer(core: Core, request: web.Request) -> Peer:
 
 
 def _names_us(request: web.Request, own_host: str) -> bool:
-    """Whether Host is something that no stranger's DNS server decides."""
+    """Says whether Host is something that no stranger's DNS server decides."""
     try:
         name = urlsplit(f"//{request.headers.get('Host', 'localhost')}").hostname or ""
         if f".{name}".endswith(".localhost") or name == own_host.lower():
@@ -119,13 +117,10 @@ async def read_body(request: web.Request, route: Route) -> Any:
     except RecursionError:
         raise bad_request("bad body: it is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise bad_request(f"bad body: {error}{_suggestion(str(error), route.body)}") from None
-
-
-def _suggestion(problem: str, shape: Any) -> str:
-    unknown = problem.partition("unknown field `")[2].partition("`")[0].lower()
-    close = difflib.get_close_matches(unknown, getattr(shape, "__struct_fields__", ()), 1)
-    return f"; did you mean `{close[0]}`?" if close else ""
+        unknown = str(error).partition("unknown field `")[2].partition("`")[0]
+        hint = did_you_mean(unknown, getattr(route.body, "__struct_fields__", ()))
+        # The hint quotes its name as msgspec does in the rest of the sentence.
+        raise bad_request(f"bad body: {error}" + hint.replace("'", "`")) from None
 
 
 @asynccontextmanager

@@ -26,7 +26,7 @@ async def serve(core: Core, bound: socket.socket, tls: ssl.SSLContext | None) ->
         finally:
             core.loop.remove_reader(bound.fileno())
         try:
-            # In a thread, so that messages keep flowing meanwhile.
+            # The import runs in a thread, so that messages keep flowing meanwhile.
             server = await asyncio.to_thread(importlib.import_module, f"{__package__}.server")
             stops.append(await server.serve(core, bound, tls))
         except Exception:

@@ -33,7 +33,7 @@ async def listed(
     render: Render[T],
     by_name: bool = False,
 ) -> Any:
-    """A plain list or, if the query names a page, RabbitMQ's envelope.
+    """Returns a plain list or, if the query names a page, RabbitMQ's envelope.
 
     `items` are in their usual order, and `by_name` says whether that is the order of their names.
     """
@@ -62,11 +62,17 @@ async def listed(
     }
 
 
-async def listed_rows(query: Listing, rows: list[Json], name_field: str = "name") -> Any:
-    async def as_they_are(part: list[Json]) -> list[Json]:
-        return part
+def each(row_of: Callable[[T], Json | None]) -> Render[T]:
+    """Renders items that need no question to another process. One without a row is left out."""
 
-    return await listed(query, rows, itemgetter(name_field), as_they_are)
+    async def render(part: list[T]) -> list[Json]:
+        return [row for item in part if (row := row_of(item))]
+
+    return render
+
+
+async def listed_rows(query: Listing, rows: list[Json], name_field: str = "name") -> Any:
+    return await listed(query, rows, itemgetter(name_field), each(dict))
 
 
 def _name_filter(query: Listing) -> Callable[[str], object]:

@@ -15,7 +15,7 @@ from keepwhile.gateway.http.table import Json, Text
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-# The field of a process, the metric's name, and its help. A name in `_total` is a counter.
+# A row has a process's field, the metric's name and its help. A name in `_total` is a counter.
 _OF_PROCESSES = (
     ("running", "process_up", "1 if the process answered"),
     ("rss_bytes", "process_resident_memory_bytes", "Resident memory"),

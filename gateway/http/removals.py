@@ -12,7 +12,7 @@ from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.table import Answer, Json
 
 _LISTED_MAX = 10_000
-# Only what tells a node apart: records also hold password hashes and messages.
+# These are enough to tell nodes apart, and records also hold password hashes and messages.
 _SHOWN = ("vhost", "name", "user", "exchange", "component", "key")
 
 

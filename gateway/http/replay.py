@@ -32,7 +32,7 @@ class Replay:
 
     async def run(self, count: int | None) -> Json:
         session, getter = self._session, self._getter
-        # Only what is there now: a message that dies again at once must not go round for ever.
+        # Only what is there now is replayed, or a message that dies at once would go round.
         ready = (await session.core.ask(Touch(getter.reader.topic)))[0]
         left = min(ready, count or ready)
         try:
@@ -90,7 +90,7 @@ class Replay:
             if not confirmed.done():
                 confirmed.set_result(None)
 
-        # Past the exchanges: it keeps its routing key, yet no other queue gets it again.
+        # It bypasses the exchanges, so it keeps its routing key and no other queue gets it again.
         self._session.publisher(settle).publish_to(queue_id, messages)
         return confirmed
 
@@ -104,7 +104,7 @@ def _died_in(messages: Messages, index: int) -> str:
 
 
 def _revived(messages: Messages) -> Messages:
-    """With the route that each had before it died."""
+    """Gives each message the route that it had before it died."""
     for index, facts in enumerate(messages.facts or ()):
         if facts is None or messages.facts is None:
             continue

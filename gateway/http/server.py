@@ -1,19 +1,20 @@
 """The web server: its connections, the dispatch to routes, and the wording of errors."""
 
-import asyncio
 import logging
+import re
 import socket
 import ssl
 from functools import partial
-from typing import Any
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from keepwhile.actors.model.vocabulary import Code, Refused, TopicState
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.listening import Stop, serve_stream
-from keepwhile.gateway.http import guards, pages, routes, table, websocket
+from keepwhile.gateway.http import guards, pages, routes, table, upgrade
+from keepwhile.gateway.http.accepting import HttpSocket, socket_of
 from keepwhile.gateway.http.context import NOBODY, Context, Shared
 from keepwhile.gateway.http.table import Answer, HttpError, Role, Route, Text
 
@@ -44,36 +45,14 @@ _HEADERS = {
 }
 
 
-class _Doorman:
-    """Hangs up on connections that send no request in time, or that are too many."""
-
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        self._silent: dict[web.RequestHandler, asyncio.TimerHandle] = {}
-
-    def admit(self, server: web.Server) -> web.RequestHandler:
-        core, connection = self._core, server()
-        crowded = len(server.connections) >= core.connections_max
-        seconds = 0 if crowded else core.settings.login_timeout_seconds
-        self._silent[connection] = core.loop.call_later(seconds, self._expel, connection)
-        return connection
-
-    def _expel(self, connection: web.RequestHandler) -> None:
-        del self._silent[connection]
-        connection.force_close()
-
-    @web.middleware
-    async def heard(self, request: web.Request, handler: Any) -> Any:
-        if timer := self._silent.pop(request.protocol, None):
-            timer.cancel()
-        return await handler(request)
-
-
 async def serve(core: Core, bound: socket.socket, tls: ssl.SSLContext | None) -> Stop:
-    doorman = _Doorman(core)
-    app = web.Application(middlewares=[doorman.heard])
-    websocket.add_routes(app, core)
-    app.router.add_route("*", r"/{path:[\s\S]*}", _Api(core).answer)
+    app, shared = web.Application(middlewares=[_word_errors]), Shared(core)
+    for path in upgrade.PATHS:
+        app.router.add_route("*", path, partial(upgrade.upgrade, core))
+    # Where two routes fit a path, the one with fewer names wins.
+    for route in sorted(table.ROUTES, key=lambda route: route.path.count("{")):
+        for method in ("GET", "HEAD") if route.method == "GET" else (route.method,):
+            app.router.add_route(method, _pattern(route.path), partial(_answer, shared, route))
     app.on_response_prepare.append(_name_server)
     runner = web.AppRunner(
         app,
@@ -84,8 +63,14 @@ async def serve(core: Core, bound: socket.socket, tls: ssl.SSLContext | None) ->
         shutdown_timeout=0.5,
     )
     await runner.setup()
-    assert runner.server is not None
-    stop_listening = await serve_stream(core, partial(doorman.admit, runner.server), bound, tls)
+    server = runner.server
+    assert server is not None
+
+    def accept() -> HttpSocket:
+        too_many = len(server.connections) >= core.connections_max
+        return HttpSocket(server(), 0 if too_many else core.settings.login_timeout_seconds)
+
+    stop_listening = await serve_stream(core, accept, bound, tls)
 
     async def stop() -> None:
         await stop_listening()
@@ -98,70 +83,70 @@ async def _name_server(_request: web.Request, response: web.StreamResponse) -> N
     response.headers["Server"] = "Keepwhile"
 
 
-class _Api:
-    def __init__(self, core: Core) -> None:
-        self._shared = Shared(core)
+def _pattern(path: str) -> str:
+    """A slash may follow a path. A name holds any character, and may be empty before a slash."""
+    return re.sub(r"\{(\w+)\}", r"{\1:[^/]+|(?=/)}", path) + "{slash:/?}"
 
-    async def answer(self, request: web.Request) -> web.StreamResponse:
-        try:
-            return await self._dispatch(request)
-        except Refused as refusal:
-            error = _worded(refusal)
-        except HttpError as raised:
-            error = raised
-        except ConnectionError:
-            error = table.bad_request("the connection was lost")
-        except Exception:
-            log.exception("a fault while answering %s %r", request.method, request.path)
-            error = HttpError(500, "internal", "internal error; the broker's log has the details")
-        response = _response(Answer(error.status, error.value))
-        # A script with a login form of its own does not want the browser's dialogue.
-        if error.value["error"] == "not_authorized" and "X-Requested-With" not in request.headers:
-            response.headers["WWW-Authenticate"] = 'Basic realm="Keepwhile", charset="UTF-8"'
-        if "allowed" in error.value:
-            response.headers["Allow"] = ", ".join(error.value["allowed"])
-        return response
 
-    async def _dispatch(self, request: web.Request) -> web.StreamResponse:
-        segments = guards.path_segments(request)
-        method = "GET" if request.method == "HEAD" else request.method
-        if len(segments) > 2 and not segments[-1]:
-            segments.pop()
-        found = table.find(segments)
-        if not found:
-            page = pages.find(request, "/".join(segments)) if method == "GET" else None
-            if page is None:
-                raise table.missing("such route")
-            return page
-        if method not in found:
-            reason = f"this route does not take {method}"
-            raise HttpError(405, "method_not_allowed", reason, allowed=sorted(found))
-        if method != "GET":
-            guards.check_same_origin(request)
-        route, names = found[method]
-        result = await self._run(request, route, names)
-        return _response(
-            result if isinstance(result, Answer) else Answer(route.statuses[0], result)
-        )
+@web.middleware
+async def _word_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        socket_of(request).request_came()
+        guards.check_path(request)
+        unmatched = request.match_info.http_exception
+        return await handler(request) if unmatched is None else _without_route(request, unmatched)
+    except web.HTTPException:
+        raise
+    except Refused as refusal:
+        error = _worded(refusal)
+    except HttpError as raised:
+        error = raised
+    except ConnectionError:
+        error = table.bad_request("the connection was lost")
+    except Exception:
+        log.exception("a fault while answering %s %r", request.method, request.path)
+        error = HttpError(500, "internal", "internal error; the broker's log has the details")
+    response = _response(Answer(error.status, error.value))
+    # A script with a login form of its own does not want the browser's dialogue.
+    if error.value["error"] == "not_authorized" and "X-Requested-With" not in request.headers:
+        response.headers["WWW-Authenticate"] = 'Basic realm="Keepwhile", charset="UTF-8"'
+    if "allowed" in error.value:
+        response.headers["Allow"] = ", ".join(error.value["allowed"])
+    return response
 
-    async def _run(self, request: web.Request, route: Route, arguments: dict[str, Any]) -> Any:
-        core = self._shared.core
-        peer = guards.peer(core, request)
-        public = route.role is Role.ANYONE
-        user = NOBODY if public else await guards.authenticate(core, request, peer)
-        context = Context(self._shared, user, peer, request.headers)
-        context.require(route.role)
-        if route.query is not None:
-            arguments["query"] = guards.read_query(request, route.query)
-        if route.body is not None:
-            arguments["body"] = await guards.read_body(request, route)
-        try:
-            async with guards.time_limit(core, route):
-                if not public:
-                    await core.leased()  # Else the replica may be stale.
-                return await route.handler(context, **arguments)
-        finally:
-            context.close()
+
+def _without_route(request: web.Request, unmatched: web.HTTPException) -> web.Response:
+    method = "GET" if request.method == "HEAD" else request.method
+    if isinstance(unmatched, web.HTTPMethodNotAllowed):
+        reason, allowed = f"this route does not take {method}", unmatched.allowed_methods
+        raise HttpError(405, "method_not_allowed", reason, allowed=sorted(allowed - {"HEAD"}))
+    path = request.path.removesuffix("/") or "/"
+    if method != "GET" or (page := pages.find(request, path)) is None:
+        raise table.missing("such route")
+    return page
+
+
+async def _answer(shared: Shared, route: Route, request: web.Request) -> web.Response:
+    core, public = shared.core, route.role is Role.ANYONE
+    if route.method != "GET":
+        guards.check_same_origin(request)
+    peer = guards.peer(core, request)
+    user = NOBODY if public else await guards.authenticate(core, request, peer)
+    context = Context(shared, user, peer, request.headers)
+    context.require(route.role)
+    arguments = {name: value for name, value in request.match_info.items() if name != "slash"}
+    if route.query is not None:
+        arguments["query"] = guards.read_query(request, route.query)
+    if route.body is not None:
+        arguments["body"] = await guards.read_body(request, route)
+    try:
+        async with guards.time_limit(core, route):
+            if not public:
+                await core.leased()  # Without a lease the replica may be stale.
+            result = await route.handler(context, **arguments)
+    finally:
+        context.close()
+    return _response(result if isinstance(result, Answer) else Answer(route.statuses[0], result))
 
 
 def _worded(refusal: Refused) -> HttpError:

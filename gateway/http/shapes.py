@@ -1,15 +1,13 @@
 """Records in the shapes that RabbitMQ's API and its definitions files share."""
 
-from typing import Any
-
 from keepwhile.actors.model import records
 from keepwhile.gateway.core.replica import Replica
+from keepwhile.gateway.http.table import Json
 
-Json = dict[str, Any]
-
-# Components of parameters. Of these, users set only clusters and global ones directly.
+# Users set only the parameters of these two components directly.
 CLUSTER = "cluster"
 GLOBAL = "global"
+_DECLARED = ("name", "vhost", "type", "durable", "auto_delete")
 
 
 def split_tags(tags: str | list[str]) -> tuple[str, ...]:
@@ -17,57 +15,43 @@ def split_tags(tags: str | list[str]) -> tuple[str, ...]:
     return tuple(word.strip() for word in words if word.strip())
 
 
+def _fields(record: records.Record, *names: str) -> Json:
+    return {name: getattr(record, name) for name in names}
+
+
 def vhost(record: records.Vhost) -> Json:
-    metadata = {
-        "description": record.description,
-        "tags": record.tags,
-        "default_queue_type": record.default_queue_type,
-    }
+    metadata = _fields(record, "description", "tags", "default_queue_type")
     return {"name": record.name, **metadata, "metadata": metadata}
 
 
 def permission(record: records.Permission) -> Json:
-    return {name: getattr(record, name) for name in ("user", "vhost", "configure", "write", "read")}
+    return _fields(record, "user", "vhost", "configure", "write", "read")
 
 
 def topic_permission(record: records.TopicPermission) -> Json:
-    return {name: getattr(record, name) for name in ("user", "vhost", "exchange", "write", "read")}
+    return _fields(record, "user", "vhost", "exchange", "write", "read")
 
 
 def policy(record: records.Policy) -> Json:
-    return {
-        "vhost": record.vhost,
-        "name": record.name,
-        "pattern": record.pattern,
-        "apply-to": record.apply_to,
-        "definition": record.definition,
-        "priority": record.priority,
-    }
+    scope = _fields(record, "vhost", "name", "pattern") | {"apply-to": record.apply_to}
+    return scope | _fields(record, "definition", "priority")
 
 
 def cluster(record: records.Parameter) -> Json:
-    """Without its password, which is never shown."""
+    """A cluster's password is never shown."""
     return {"name": record.name} | {k: v for k, v in record.value.items() if k != "password"}
 
 
 def exchange(record: records.Exchange) -> Json:
-    names = ("name", "vhost", "type", "durable", "auto_delete", "internal", "arguments")
-    return {name: getattr(record, name) for name in names}
+    return _fields(record, *_DECLARED, "internal", "arguments")
 
 
 def queue(record: records.Topic) -> Json:
-    return {
-        "name": record.name,
-        "vhost": record.vhost,
-        "type": record.type,
-        "durable": record.durable,
-        "auto_delete": record.auto_delete,
-        "arguments": record.arguments,
-    }
+    return _fields(record, *_DECLARED, "arguments")
 
 
 def binding(replica: Replica, record: records.Binding) -> Json | None:
-    """None if one of its ends has gone meanwhile."""
+    """Returns None if one of its ends has gone meanwhile."""
     source = replica.get(records.Exchange, record.source)
     to_queue = replica.get(records.Topic, record.destination)
     destination = to_queue or replica.get(records.Exchange, record.destination)

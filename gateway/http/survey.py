@@ -9,7 +9,7 @@ from keepwhile.actors.model.reports import StoreStatus
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.http.table import Json
 
-# Each listener's setting, and RabbitMQ's name for its protocol.
+# This maps each listener's setting to RabbitMQ's name for its protocol.
 _LISTENERS = {
     "amqp_port": "amqp",
     "amqps_port": "amqp/ssl",
@@ -36,7 +36,7 @@ class Survey(NamedTuple):
         return sum(facts[field] for facts in self.gateways.values())
 
     def of_stores(self, field: str) -> dict[str, int]:
-        """The sum of one of their tables of counts."""
+        """Adds up one of the stores' tables of counts."""
         total: Counter[str] = Counter()
         for store in self.stores:
             total.update(getattr(store, field))

@@ -1,6 +1,6 @@
 """The route table. Dispatch, access checks and the OpenAPI description are all made from it."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +12,7 @@ Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
 
 class Role(Enum):
-    """Who may call a route. A value lists the user tags that will do."""
+    """A role says who may call a route. Its value lists the user tags that will do."""
 
     ANYONE = ()
     MANAGEMENT = ("management", "policymaker", "monitoring", "administrator")
@@ -22,7 +22,7 @@ class Role(Enum):
 
 
 class Answer(NamedTuple):
-    """For a status other than the route's first. A handler may also return just the JSON value."""
+    """A handler returns this, or just the JSON value if the status is its route's usual one."""
 
     status: int
     value: Any = None
@@ -49,21 +49,32 @@ def missing(what: str) -> HttpError:
     return HttpError(404, "not_found", f"no {what}")
 
 
+def named(rows: Iterable[Json], name: str, kind: str) -> Json:
+    for row in rows:
+        if row["name"] == name:
+            return row
+    raise missing(f"{kind} '{name}'")
+
+
 def created(is_new: bool) -> Answer:
     return Answer(201 if is_new else 204)
 
 
 @dataclass(frozen=True)
 class Route:
-    """A handler takes a `Context`, the path's names, and optionally a typed `query` and `body`."""
+    """A handler takes a `Context`, the path's names, and optionally a typed `query` and `body`.
+
+    `statuses` has the usual one first, and leaves out those that any route can give. A `slow`
+    route may keep the store or the scheduler busy for long.
+    """
 
     method: str
     path: str
     handler: Callable[..., Awaitable[Any]]
     role: Role
-    statuses: tuple[int, ...]  # Beside those that any route can give; the usual one first.
+    statuses: tuple[int, ...]
     body_bytes_max: int
-    slow: bool  # Whether it may keep the store or the scheduler busy for long.
+    slow: bool
 
     @property
     def query(self) -> Any:
@@ -72,15 +83,6 @@ class Route:
     @property
     def body(self) -> Any:
         return self.handler.__annotations__.get("body")
-
-    def match(self, segments: list[str]) -> dict[str, str] | None:
-        names = {}
-        for pattern, segment in zip(self.path.split("/"), segments, strict=True):
-            if pattern.startswith("{"):
-                names[pattern[1:-1]] = segment
-            elif pattern != segment:
-                return None
-        return names
 
 
 ROUTES: list[Route] = []
@@ -99,15 +101,3 @@ def route(
         return handler
 
     return register
-
-
-def find(segments: list[str]) -> dict[str, tuple[Route, dict[str, str]]]:
-    """The routes for a path, by method, each with the names that it reads from the path."""
-    found: dict[str, tuple[Route, dict[str, str]]] = {}
-    for each in ROUTES:
-        if each.path.count("/") == len(segments) - 1:
-            names = each.match(segments)
-            rival = found.get(each.method)
-            if names is not None and (rival is None or len(names) < len(rival[1])):
-                found[each.method] = (each, names)
-    return found

@@ -1,6 +1,5 @@
 """From the bytes that a person saved to typed entries, each with its place in the text."""
 
-import difflib
 import functools
 import json
 import re
@@ -11,7 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from keepwhile.actors.host.typed_text import NotUtf8, decode_typed_text
-from keepwhile.gateway.http.definitions import schema
+from keepwhile.actors.model.spelling import did_you_mean
 
 _TRUTH = {"true": True, "false": False}
 _SEPARATORS = re.compile(r"[\s,:]*")
@@ -36,22 +35,9 @@ class Place(NamedTuple):
         return self.section + number + (f" '{self.name}'" if self.name else "")
 
 
-def suggestion(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(word.lower(), by_lower_case, 1, cutoff)
-    return f"; did you mean '{by_lower_case[close[0]]}'?" if close else ""
-
-
 def plain(key: str) -> str:
-    """A key without its letter case and separators."""
+    """Returns a key without its letter case and separators."""
     return key.lower().replace("_", "").replace("-", "").replace(" ", "")
-
-
-def decode_text(data: bytes) -> str:
-    try:
-        return decode_typed_text(data)
-    except NotUtf8 as error:
-        raise Mistake(f"line {error.line}: this is not UTF-8; save the file as UTF-8") from None
 
 
 class _Ambiguous(Exception):
@@ -92,9 +78,11 @@ def _ambiguity(text: str) -> str:
 
 class Document:
     def __init__(self, data: bytes) -> None:
-        self._text = decode_text(data)
         try:
+            self._text = decode_typed_text(data)
             self.top = self._load()
+        except NotUtf8 as error:
+            raise Mistake(f"line {error.line}: this is not UTF-8; save the file as UTF-8") from None
         except json.JSONDecodeError as error:
             advice = _advice(self._text, error.pos)
             where = f"line {error.lineno}, column {error.colno}"
@@ -123,7 +111,7 @@ class Document:
         return decoder.decode(self._text)
 
     def locate(self, place: Place) -> str:
-        """The place, with its line unless the whole text is one line."""
+        """Names the place, with its line unless the whole text is one line."""
         offset = self._offsets.get((plain(place.section), place.number))
         if offset is None or "\n" not in self._text.strip():
             return str(place)
@@ -131,7 +119,7 @@ class Document:
 
     @functools.cached_property
     def _offsets(self) -> dict[tuple[str, int | None], int]:
-        """Where each section and entry starts. Worked out only when there is a mistake to show."""
+        """Finds where each section and entry starts, which only a mistake makes necessary."""
         text, read = self._text, json.JSONDecoder().raw_decode
 
         def skip(at: int) -> int:
@@ -177,7 +165,7 @@ def _advice(text: str, at: int) -> str:
 
 
 def known_keys(table: dict[str, Any], names: Iterable[str]) -> Iterator[tuple[str, str | None]]:
-    """Each key as it was typed, with the name that it stands for, if any."""
+    """Yields each key as it was typed, with the name that it stands for, if any."""
     by_plain = {plain(name): name for name in names}
     seen: dict[str, str] = {}
     for key in table:
@@ -202,7 +190,7 @@ def convert(entry: Any, shape: type) -> Any:
 
 
 def _tidied(value: Any, kind: inspect.Type) -> Any:
-    """The value with its keys and its choices spelled as `kind` spells them."""
+    """Returns the value with its keys and its choices spelled as `kind` spells them."""
     if isinstance(kind, inspect.UnionType):
         choices = (each for each in kind.types if isinstance(each, inspect.LiteralType))
         kind = next(choices, kind)
@@ -211,7 +199,7 @@ def _tidied(value: Any, kind: inspect.Type) -> Any:
         for word in words:
             if plain(word) == plain(value):
                 return word
-        hint = suggestion(value, words) or f"; the choices are {', '.join(words)}"
+        hint = did_you_mean(value, words) or f"; the choices are {', '.join(words)}"
         raise Mistake(f"unknown value '{value}'{hint}")
     if isinstance(kind, inspect.BoolType) and isinstance(value, str):
         return _TRUTH.get(value.strip().lower(), value)
@@ -224,10 +212,7 @@ def _tidied(value: Any, kind: inspect.Type) -> Any:
         names = dict(known_keys(value, fields))
         for key, name in names.items():
             if name is None:
-                hint = suggestion(key, fields) or f"; the keys are {', '.join(fields)}"
+                hint = did_you_mean(key, fields) or f"; the keys are {', '.join(fields)}"
                 raise Mistake(f"unknown key '{key}'{hint}")
         value = {names[key]: item for key, item in value.items()}
     return {name: _tidied(item, fields[name]) for name, item in value.items() if item is not None}
-
-
-TOP_KEYS = (*schema.SECTIONS, schema.DEFAULT_POLICY, "limits", *schema.REMARKS)

@@ -37,13 +37,13 @@ def _queue(topic: records.Topic) -> Json | None:
     if not _lasting(topic):
         return None
     row = shapes.queue(topic)
-    # Always spelled out, as the vhost's default may be another where this is imported.
+    # The type is always spelled out, as the default may be another where this is imported.
     row["arguments"] = topic.arguments | {"x-queue-type": row.pop("type")}
     return row | ({"keepwhile_policy": topic.policy} if topic.policy else {})
 
 
 async def export(replica: Replica, vhost: str | None) -> Json:
-    """The whole broker, or one vhost in a form that can be imported into any other."""
+    """Exports the whole broker, or one vhost in a form that can be imported into any other."""
 
     async def section(kind: type[R], shape: Callable[[R], Json | None]) -> list[Any]:
         rows = []

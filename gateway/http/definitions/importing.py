@@ -10,18 +10,19 @@ import msgspec
 from keepwhile.actors.link.commands import Import, NamedBinding
 from keepwhile.actors.model import passwords, policy, records
 from keepwhile.actors.model.matchers import DELAYED, MATCHERS
+from keepwhile.actors.model.spelling import did_you_mean
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.message import storable
 from keepwhile.gateway.core.replica import Replica
 from keepwhile.gateway.http import accounts, pacing, shapes
 from keepwhile.gateway.http.definitions import document, schema
-from keepwhile.gateway.http.definitions.document import Document, Mistake, Place, suggestion
+from keepwhile.gateway.http.definitions.document import Document, Mistake, Place
 
 _PROBLEMS_MAX = 100
 _SUGGESTIONS_SEARCHED_MAX = 200
 _BUILT_IN = ("", "amq.direct", "amq.fanout", "amq.headers", "amq.match", "amq.topic")
-# Its exports have the bindings of its trace, event and log exchanges, but not those exchanges.
+# RabbitMQ exports the bindings of its trace, event and log exchanges, but not those exchanges.
 _RABBITMQS_OWN = "amq.rabbitmq."
 _OTHER_ARGUMENTS = (
     "x-queue-type",
@@ -32,7 +33,7 @@ _OTHER_ARGUMENTS = (
     "hash-property",
 )
 _QUEUE_ARGUMENTS = ("x-queue-type", *(f"x-{key}" for key in sorted(policy.TOPIC_KEYS)))
-# Keys whose values are words of ours, not names of the user's.
+# The values of these keys are words of ours, not names of the user's.
 _WORDS = (
     "queue-type",
     "delayed-type",
@@ -58,7 +59,7 @@ class Rejected(Exception):
 
 
 class Plan:
-    """What an import will do. Each section's entries go to the method of its name."""
+    """A plan is what an import will do. Each section's entries go to the method of its name."""
 
     def __init__(self, replica: Replica, source: Document, vhost: str | None) -> None:
         self.command = Import([])
@@ -77,9 +78,9 @@ class Plan:
     async def read(self) -> None:
         top = self._source.top
         sections = {}
-        for key, name in document.known_keys(top, document.TOP_KEYS):
+        for key, name in document.known_keys(top, schema.TOP_KEYS):
             if name is None:
-                hint = suggestion(key, document.TOP_KEYS)
+                hint = did_you_mean(key, schema.TOP_KEYS)
                 self._note(self.mistakes, f"unknown section{hint}", Place(key))
             elif top[key] is not None:
                 sections[name] = top[key]
@@ -134,7 +135,7 @@ class Plan:
         if path not in self._planned and path not in self._replica.by_path and not built_in:
             nearby = itertools.islice(itertools.chain(self._planned, self._replica.by_path), 5000)
             names = [str(each[-1]) for each in nearby if each[:-1] == path[:-1]]
-            hint = suggestion(path[-1], names[:_SUGGESTIONS_SEARCHED_MAX])
+            hint = did_you_mean(path[-1], names[:_SUGGESTIONS_SEARCHED_MAX])
             raise Mistake(f"no {what} '{path[-1]}'{hint}")
 
     def _vhost(self, given: str | None) -> str:
@@ -166,7 +167,7 @@ class Plan:
             self.clear_passwords[entry.name] = entry.password
         tags = accounts.user_tags(entry.tags)
         for tag in tags:
-            if tag not in accounts.TAGS and (hint := suggestion(tag, accounts.TAGS, 0.75)):
+            if tag not in accounts.TAGS and (hint := did_you_mean(tag, accounts.TAGS, 0.75)):
                 self._note(self.warnings, f"the tag '{tag}' grants nothing{hint}")
         secret = accounts.checked_hash(entry.password_hash or "", entry.hashing_algorithm)
         self._add(records.User(entry.name, *secret, tags))
@@ -215,18 +216,15 @@ class Plan:
         return definition
 
     def _exchanges(self, entry: schema.Exchange) -> None:
-        vhost, kind, kinds = (
-            self._vhost(entry.vhost),
-            entry.type.strip().lower(),
-            [*MATCHERS, DELAYED],
-        )
+        vhost, kind = self._vhost(entry.vhost), entry.type.strip().lower()
+        kinds = [*MATCHERS, DELAYED]
         if entry.name in _BUILT_IN:
             return
         if entry.name.startswith("amq.") or kind not in kinds:
             self._left_out.add(("exchange", vhost, entry.name))
             if kind in kinds:
                 raise Unsupported("names that start with 'amq.' are reserved")
-            if hint := suggestion(kind, kinds, 0.75):
+            if hint := did_you_mean(kind, kinds, 0.75):
                 raise Mistake(f"unknown exchange type '{entry.type}'{hint}")
             raise Unsupported(f"the exchange type '{entry.type}' is not supported")
         flags = entry.durable, entry.auto_delete, entry.internal
@@ -243,7 +241,7 @@ class Plan:
         if entry.type is not None:
             arguments.setdefault("x-queue-type", entry.type)
         for key in arguments:
-            if key not in _QUEUE_ARGUMENTS and (hint := suggestion(key, _QUEUE_ARGUMENTS, 0.85)):
+            if key not in _QUEUE_ARGUMENTS and (hint := did_you_mean(key, _QUEUE_ARGUMENTS, 0.85)):
                 self._note(self.warnings, f"the argument '{key}' has no effect{hint}")
         topic = records.Topic(
             vhost,
@@ -274,7 +272,7 @@ def _patterns(entry: Any, *names: str) -> list[str]:
 
 
 def _spelled(table: schema.Table, names: Iterable[str]) -> schema.Table:
-    """The keys that mean something to us, and their words, as we spell them."""
+    """Spells the keys that mean something to us, and their words, our way."""
     spelled = {}
     for key, name in document.known_keys(table, names) if table else ():
         value = table[key]

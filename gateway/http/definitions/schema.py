@@ -14,9 +14,9 @@ from keepwhile.gateway.http import shapes
 Table = dict[str, Any]
 DefaultType = Literal[QueueType, "undefined"]
 
-# Global parameters that change what RabbitMQ does, and would do nothing here.
+# These global parameters change what RabbitMQ does, and would do nothing here.
 _UNSUPPORTED_GLOBALS = ("mqtt_port_to_vhost_mapping", "mqtt_default_vhosts")
-# The protocols whose clients can be told where a queue has moved to.
+# The clients of these protocols can be told where a queue has moved to.
 _ADVERTISED = ("amqp", "amqps", "mqtt", "stomp", "zmq")
 _PLACE = re.compile(r"(?:[\w.-]+|\[[0-9a-fA-F:.]+(?:%[\w.-]+)?\])(?::([0-9]{1,5}))?")
 
@@ -174,7 +174,7 @@ class ClusterSettings(Struct, forbid_unknown_fields=True, kw_only=True):
                 raise Refused(Code.INVALID, f"'server_key' is invalid: {error}") from None
 
 
-# In the order of their import.
+# The sections are imported in this order.
 SECTIONS: dict[str, type[Struct]] = {
     "vhosts": Vhost,
     "users": User,
@@ -189,8 +189,11 @@ SECTIONS: dict[str, type[Struct]] = {
     "bindings": Binding,
 }
 DEFAULT_POLICY = "keepwhile_default_policy"
-# What an export says about itself.
-REMARKS = (
+TOP_KEYS = (
+    *SECTIONS,
+    DEFAULT_POLICY,
+    "limits",
+    # The rest is what an export says about itself.
     "rabbit_version",
     "rabbitmq_version",
     "product_name",

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 async def import_at_start(core: Core) -> None:
-    """Once for each boot, which outlives a store: a new gateway must not undo later changes."""
+    """Imports once for each boot of the broker, so that a new gateway undoes no later change."""
     done = Parameter("", "definitions", "imported", (await core.stores.tree.ask(Status())).boot)
     if core.replica.at(Parameter, *done.path) == done:
         return

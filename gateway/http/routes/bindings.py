@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -11,7 +12,7 @@ from keepwhile.actors.model.records import Binding, Exchange, Topic
 from keepwhile.gateway.core.message import storable
 from keepwhile.gateway.http import bodies, pacing, shapes
 from keepwhile.gateway.http.context import Context, exchange_name
-from keepwhile.gateway.http.listing import Listing, listed
+from keepwhile.gateway.http.listing import Listing, each, listed
 from keepwhile.gateway.http.table import Answer, Json, missing, route
 
 B = "/api/bindings/{vhost}/e/{source}/{kind}/{destination}"
@@ -47,14 +48,11 @@ def _row(context: Context, bound: Bound) -> Json | None:
 
 
 async def _listed(context: Context, query: Listing, bindings: Iterable[Bound]) -> Any:
-    async def render(page: list[Bound]) -> list[Json]:
-        return [row for bound in page if (row := _row(context, bound))]
-
     def names(bound: Bound) -> str:
         row = _row(context, bound)
         return "{source} {destination} {routing_key}".format_map(row) if row else ""
 
-    return await listed(query, list(bindings), names, render)
+    return await listed(query, list(bindings), names, each(partial(_row, context)))
 
 
 def _between(context: Context, vhost: str, source: str, kind: str, name: str) -> list[Binding]:

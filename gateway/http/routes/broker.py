@@ -12,24 +12,18 @@ from keepwhile.actors.model.vocabulary import TopicState
 from keepwhile.gateway.core.product import RABBITMQ_VERSION
 from keepwhile.gateway.http import counters, openapi, shapes
 from keepwhile.gateway.http.context import Context
-from keepwhile.gateway.http.survey import Survey, listeners, survey
-from keepwhile.gateway.http.table import Json, Role, Text, missing, route
+from keepwhile.gateway.http.survey import listeners, survey
+from keepwhile.gateway.http.table import Json, Role, Text, named, route
 
 # rabbitmqadmin reads it into 32 bits.
 _UPTIME_MS_MAX = (1 << 32) - 1
 # Clients require these, but only connections are counted.
-_CHURN = (
-    "channel_closed",
-    "channel_created",
-    "queue_created",
-    "queue_declared",
-    "queue_deleted",
-)
+_CHURN = ("channel_closed", "channel_created", "queue_created", "queue_declared", "queue_deleted")
 
 
 def _cluster_name(context: Context) -> str:
-    named = context.replica.at(Parameter, "parameter", "", shapes.GLOBAL, "cluster_name")
-    return str(named.value) if named else context.core.settings.cluster_name
+    given = context.replica.at(Parameter, "parameter", "", shapes.GLOBAL, "cluster_name")
+    return str(given.value) if given else context.core.settings.cluster_name
 
 
 @route("GET", "/api/cluster-name")
@@ -90,20 +84,16 @@ async def overview(context: Context) -> Json:
     }
 
 
-def _processes(context: Context, seen: Survey) -> list[Json]:
-    processes = seen.processes()
+@route("GET", "/api/processes", role=Role.MONITORING)
+async def list_processes(context: Context) -> list[Json]:
+    """Every store, gateway and scheduler, with its memory, CPU and own gauges."""
+    processes = (await survey(context.core)).processes()
     for process in processes:
         if process["running"]:
             used = {"cpu_ms": round(process["cpu_seconds"] * 1000)}
             rate = context.rates.per_second((process["name"], process["pid"]), used)["cpu_ms"]
             process["cpu_percent"] = round(rate / 10, 1)
     return processes
-
-
-@route("GET", "/api/processes", role=Role.MONITORING)
-async def list_processes(context: Context) -> list[Json]:
-    """Every store, gateway and scheduler, with its memory, CPU and own gauges."""
-    return _processes(context, await survey(context.core))
 
 
 @route("GET", "/api/stores", role=Role.MONITORING)
@@ -158,10 +148,7 @@ async def list_nodes(context: Context) -> list[Json]:
 @route("GET", "/api/nodes/{name}", role=Role.MONITORING)
 async def get_node(context: Context, name: str) -> Json:
     """One process, in the shape of a RabbitMQ node."""
-    for node in await list_nodes(context):
-        if node["name"] == name:
-            return node
-    raise missing(f"node '{name}'")
+    return named(await list_nodes(context), name, "node")
 
 
 @route("GET", "/metrics", role=Role.MONITORING)

@@ -1,12 +1,14 @@
 """Connections, channels and consumers, of all gateways."""
 
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from keepwhile.actors.link.commands import Call
 from keepwhile.gateway.http.context import Context
-from keepwhile.gateway.http.listing import Listing, listed, listed_rows
+from keepwhile.gateway.http.listing import Listing, each, listed, listed_rows
 from keepwhile.gateway.http.removals import Deletion, remove
-from keepwhile.gateway.http.table import Answer, Json, Role, missing, route
+from keepwhile.gateway.http.table import Answer, Json, Role, named, route
 
 _REASON_CHARACTERS_MAX = 200
 
@@ -30,9 +32,8 @@ def _with_rates(context: Context, row: Json) -> Json:
 
 
 async def _connection(context: Context, name: str) -> Json:
-    for row in await context.from_gateways("connections", _wanted(context, name=name)):
-        return row
-    raise missing(f"connection '{name}'")
+    rows = await context.from_gateways("connections", _wanted(context, name=name))
+    return named(rows, name, "connection")
 
 
 async def _close(context: Context, user: str, name: str | None) -> None:
@@ -51,13 +52,9 @@ async def list_connections(
     context: Context, query: Listing, vhost: str | None = None, user: str | None = None
 ) -> Any:
     """Client connections of every protocol."""
-
-    async def render(page: list[Json]) -> list[Json]:
-        return [_with_rates(context, row) for row in page]
-
     rows = await context.from_gateways("connections", _wanted(context, vhost))
     rows = [row for row in rows if user in (None, row["user"])]
-    return await listed(query, rows, lambda row: row["name"], render)
+    return await listed(query, rows, itemgetter("name"), each(partial(_with_rates, context)))
 
 
 @route("GET", "/api/connections/{name}")
@@ -100,12 +97,10 @@ async def list_channels(
 async def get_channel(context: Context, name: str) -> Json:
     """One channel, with its consumers."""
     wanted = _wanted(context, name=name.rpartition(" (")[0])
-    for row in await context.from_gateways("channels", wanted):
-        if row["name"] == name:
-            consumers = await context.from_gateways("consumers", wanted)
-            own = [each for each in consumers if each["channel_details"]["name"] == name]
-            return row | {"consumer_details": own}
-    raise missing(f"channel '{name}'")
+    row = named(await context.from_gateways("channels", wanted), name, "channel")
+    consumers = await context.from_gateways("consumers", wanted)
+    own = [consumer for consumer in consumers if consumer["channel_details"]["name"] == name]
+    return row | {"consumer_details": own}
 
 
 @route("GET", "/api/consumers")

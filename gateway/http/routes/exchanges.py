@@ -1,5 +1,6 @@
 """Exchanges, and the messages that delayed ones hold."""
 
+from functools import partial
 from operator import attrgetter
 from typing import Annotated, Any
 
@@ -13,8 +14,8 @@ from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Right
 from keepwhile.gateway.http import bodies, shapes
 from keepwhile.gateway.http.context import Context, exchange_name
-from keepwhile.gateway.http.listing import Listing, listed
-from keepwhile.gateway.http.removals import remove
+from keepwhile.gateway.http.listing import Listing, each, listed
+from keepwhile.gateway.http.removals import Deletion, remove
 from keepwhile.gateway.http.table import Answer, Json, bad_request, created, route
 
 X = "/api/exchanges/{vhost}/{name}"
@@ -28,8 +29,7 @@ class ExchangeBody(Struct):
     arguments: dict[str, Any] | None = None
 
 
-class ExchangeDeletion(Struct, rename={"if_unused": "if-unused"}):
-    dry_run: bool = False
+class ExchangeDeletion(Deletion, rename={"if_unused": "if-unused"}):
     if_unused: bool = False
 
 
@@ -57,13 +57,10 @@ def _row(context: Context, exchange: Exchange) -> Json:
 @route("GET", "/api/exchanges/{vhost}")
 async def list_exchanges(context: Context, query: ExchangeListing, vhost: str | None = None) -> Any:
     """Exchanges, of any type or of the one named."""
-
-    async def render(page: list[Exchange]) -> list[Json]:
-        return [_row(context, exchange) for exchange in page]
-
     exchanges = await context.catalogue.of(Exchange, context.vhosts(vhost))
     if query.type:
         exchanges = [exchange for exchange in exchanges if exchange.type == query.type]
+    render = each(partial(_row, context))
     return await listed(query, exchanges, attrgetter("name"), render, vhost is not None)
 
 
@@ -114,9 +111,8 @@ async def list_delayed(context: Context, vhost: str, name: str, query: DelayedQu
     exchange_id = _delaying(context, vhost, name, "read")
     total, page = await context.core.ask(ListDelayed(exchange_id, query.after, query.limit + 1))
     items = [
-        {"id": each.id, "due_ms": each.due_ms}
-        | bodies.to_json(each.batch.unpack(), 0, query.truncate)
-        for each in page[: query.limit]
+        {"id": one.id, "due_ms": one.due_ms} | bodies.to_json(one.batch.unpack(), 0, query.truncate)
+        for one in page[: query.limit]
     ]
     following = items[-1]["id"] if len(page) > query.limit else None
     return {"total_count": total, "items": items, "next": following}

@@ -9,7 +9,7 @@ from keepwhile.actors.model.flags import FEATURE_FLAGS
 from keepwhile.actors.model.policy import TTL_MS_MAX
 from keepwhile.actors.model.records import Flag
 from keepwhile.gateway.http.context import Context
-from keepwhile.gateway.http.table import Json, Role, bad_request, missing, route
+from keepwhile.gateway.http.table import Json, Role, bad_request, missing, named, route
 
 _RUN_SECONDS = 600
 
@@ -27,10 +27,7 @@ async def list_jobs(context: Context) -> Any:
 @route("GET", "/api/jobs/{name}", role=Role.MONITORING)
 async def get_job(context: Context, name: str) -> Any:
     """One job."""
-    for job in await context.from_scheduler("jobs"):
-        if job["name"] == name:
-            return job
-    raise missing(f"job '{name}'")
+    return named(await context.from_scheduler("jobs"), name, "job")
 
 
 @route("POST", "/api/jobs/{name}/run", role=Role.ADMINISTRATOR, slow=True)

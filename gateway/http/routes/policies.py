@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from keepwhile.actors.link.commands import Put
 from keepwhile.actors.model.policy import check_definition
 from keepwhile.actors.model.records import DEFAULT_POLICY_PATH, Parameter, Policy
 from keepwhile.gateway.http import shapes
@@ -13,7 +12,7 @@ from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.definitions.schema import ClusterSettings, check_global_parameter
 from keepwhile.gateway.http.removals import remove
 from keepwhile.gateway.http.routes.topics import PolicyQuery
-from keepwhile.gateway.http.table import Answer, Json, Role, created, missing, route
+from keepwhile.gateway.http.table import Answer, Json, Role, route
 
 P = "/api/policies/{vhost}/{name}"
 
@@ -47,9 +46,8 @@ async def list_policies(context: Context, vhost: str | None = None) -> list[Json
 @route("GET", P)
 async def get_policy(context: Context, vhost: str, name: str) -> Json:
     """One policy."""
-    if (policy := context.replica.at(Policy, "policy", context.vhost(vhost).name, name)) is None:
-        raise missing(f"policy '{name}' in vhost '{vhost}'")
-    return shapes.policy(policy)
+    what = f"policy '{name}' in vhost '{context.vhost(vhost).name}'"
+    return shapes.policy(context.find(Policy, what, "policy", vhost, name))
 
 
 @route("PUT", P, 201, 204, role=Role.POLICYMAKER)
@@ -57,7 +55,7 @@ async def put_policy(context: Context, vhost: str, name: str, body: PolicyBody) 
     """Create or replace a policy. It takes effect at once."""
     _check_policymaker(context, vhost)
     policy = Policy(vhost, name, body.pattern, body.definition, body.apply_to, body.priority)
-    return created((await context.core.ask(Put(policy))).created)
+    return await context.put(policy)
 
 
 @route("DELETE", P, 204, role=Role.POLICYMAKER)
@@ -81,7 +79,7 @@ async def get_default_policy(context: Context, query: PolicyQuery) -> Any:
 async def put_default_policy(context: Context, body: dict[str, Any]) -> None:
     """Replace the defaults for all topics. They override the setting `default_policy`."""
     check_definition(body)
-    await context.core.ask(Put(shapes.default_policy(body)))
+    await context.put(shapes.default_policy(body))
 
 
 @route("DELETE", "/api/default-policy", 204, role=Role.ADMINISTRATOR)
@@ -91,10 +89,8 @@ async def delete_default_policy(context: Context) -> None:
 
 
 def _parameter(context: Context, component: str, name: str) -> Parameter:
-    parameter = context.replica.at(Parameter, "parameter", "", component, name)
-    if parameter is None:
-        raise missing(f"{'cluster' if component == shapes.CLUSTER else 'parameter'} '{name}'")
-    return parameter
+    what = f"{'cluster' if component == shapes.CLUSTER else 'parameter'} '{name}'"
+    return context.find(Parameter, what, "parameter", "", component, name)
 
 
 @route("GET", "/api/clusters", role=Role.ADMINISTRATOR)
@@ -112,7 +108,7 @@ async def get_cluster(context: Context, name: str) -> Json:
 @route("PUT", "/api/clusters/{name}", 201, 204, role=Role.ADMINISTRATOR)
 async def put_cluster(context: Context, name: str, body: ClusterSettings) -> Answer:
     """Add or change a remote cluster."""
-    return created((await context.core.ask(Put(body.record(context.replica, name)))).created)
+    return await context.put(body.record(context.replica, name))
 
 
 @route("DELETE", "/api/clusters/{name}", 204, role=Role.ADMINISTRATOR)
@@ -138,8 +134,7 @@ async def get_global_parameter(context: Context, name: str) -> Json:
 async def put_global_parameter(context: Context, name: str, body: ValueBody) -> Answer:
     """Set a global parameter."""
     check_global_parameter(name)
-    parameter = Parameter("", shapes.GLOBAL, name, body.value)
-    return created((await context.core.ask(Put(parameter))).created)
+    return await context.put(Parameter("", shapes.GLOBAL, name, body.value))
 
 
 @route("DELETE", "/api/global-parameters/{name}", 204, role=Role.ADMINISTRATOR)

@@ -12,7 +12,7 @@ from keepwhile.actors.model.vocabulary import TopicState
 from keepwhile.gateway.http import counters, shapes
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.listing import Listing, listed
-from keepwhile.gateway.http.removals import remove
+from keepwhile.gateway.http.removals import Deletion, remove
 from keepwhile.gateway.http.table import Answer, Json, Role, created, route
 
 Q = "/api/queues/{vhost}/{name}"
@@ -26,8 +26,7 @@ class QueueBody(Struct):
     arguments: dict[str, Any] | None = None
 
 
-class QueueDeletion(Struct, rename={"if_unused": "if-unused", "if_empty": "if-empty"}):
-    dry_run: bool = False
+class QueueDeletion(Deletion, rename={"if_unused": "if-unused", "if_empty": "if-empty"}):
     if_unused: bool = False
     if_empty: bool = False
 
@@ -52,11 +51,8 @@ def _row(context: Context, topic: Topic, row: TopicRow) -> Json:
 @route("GET", "/api/queues/{vhost}")
 async def list_queues(context: Context, query: Listing, vhost: str | None = None) -> Any:
     """Queues, with their counts and rates."""
-
-    async def render(page: list[Topic]) -> list[Json]:
-        return [_row(context, *each) for each in await counters.describe(context, page)]
-
     topics = await context.catalogue.of(Topic, context.vhosts(vhost))
+    render = counters.rendered(context, _row)
     return await listed(query, topics, attrgetter("name"), render, vhost is not None)
 
 

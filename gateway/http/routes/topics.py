@@ -107,10 +107,7 @@ async def list_topics(context: Context, query: TopicListing, vhost: str | None =
     topics = await context.catalogue.of(Topic, context.vhosts(vhost))
     if query.state:
         topics = await _in_state(context, topics, TopicState(query.state.upper()))
-
-    async def render(page: list[Topic]) -> list[Json]:
-        return [_row(context, *each) for each in await counters.describe(context, page)]
-
+    render = counters.rendered(context, _row)
     query.page = query.page or 1
     return await listed(query, topics, attrgetter("name"), render, vhost is not None)
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from keepwhile.actors.link.commands import Put
 from keepwhile.actors.model import passwords
 from keepwhile.actors.model.records import Permission, TopicPermission, User
 from keepwhile.gateway.http import accounts, shapes
@@ -22,6 +21,16 @@ class UserBody(Struct):
     password_hash: str | None = None
     hashing_algorithm: str | None = None
     tags: str | list[str] | None = None
+    has_password: bool | None = None
+
+    def leaves_password(self) -> bool:
+        """A GET shows every hash as empty, and sending that back must not erase the password."""
+        echoed = self.has_password
+        if echoed is None:
+            # Typed clients drop the field that they do not know, but echo our own algorithm.
+            echoed = self.hashing_algorithm == passwords.SCRYPT
+        unchanged = self.password_hash is None or (self.password_hash == "" and echoed)
+        return self.password is None and unchanged
 
 
 class PermissionBody(Struct):
@@ -37,9 +46,7 @@ class TopicPermissionBody(Struct):
 
 
 def _user(context: Context, name: str) -> User:
-    if (user := context.replica.at(User, "user", name)) is None:
-        raise missing(f"user '{name}'")
-    return user
+    return context.find(User, f"user '{name}'", "user", name)
 
 
 def _row(user: User) -> Json:
@@ -89,14 +96,14 @@ async def put_user(context: Context, user: str, body: UserBody) -> Answer:
         raise bad_request("give 'password' or 'password_hash', not both")
     if body.password:
         secret = await context.core.logins.hash_password(body.password), passwords.SCRYPT
+    elif old is not None and body.leaves_password():
+        secret = old.password_hash, old.algorithm
     elif body.password_hash is not None or body.password is not None:
         secret = accounts.checked_hash(body.password_hash or "", body.hashing_algorithm)
-    elif old is not None:
-        secret = old.password_hash, old.algorithm
     else:
         raise bad_request("a new user needs 'password' or 'password_hash', which may be empty")
     tags = (old.tags if old else ()) if body.tags is None else accounts.user_tags(body.tags)
-    await context.core.ask(Put(User(user, *secret, tags)))
+    await context.put(User(user, *secret, tags))
     return created(old is None)
 
 
@@ -120,17 +127,15 @@ async def list_permissions(
 @route("GET", "/api/permissions/{vhost}/{user}", role=ADMIN)
 async def get_permission(context: Context, vhost: str, user: str) -> Json:
     """One user's permissions in one vhost."""
-    if (permission := context.replica.at(Permission, "permission", user, vhost)) is None:
-        raise missing(f"permissions for user '{user}' in vhost '{vhost}'")
-    return shapes.permission(permission)
+    what = f"permissions for user '{user}' in vhost '{vhost}'"
+    return shapes.permission(context.find(Permission, what, "permission", user, vhost))
 
 
 @route("PUT", "/api/permissions/{vhost}/{user}", 201, 204, role=ADMIN)
 async def put_permission(context: Context, vhost: str, user: str, body: PermissionBody) -> Answer:
     """Set the patterns of names that a user may configure, write and read in a vhost."""
     names = _user(context, user).name, context.vhost(vhost).name
-    permission = Permission(*names, body.configure, body.write, body.read)
-    return created((await context.core.ask(Put(permission))).created)
+    return await context.put(Permission(*names, body.configure, body.write, body.read))
 
 
 @route("DELETE", "/api/permissions/{vhost}/{user}", 204, role=ADMIN)
@@ -158,8 +163,7 @@ async def put_topic_permission(
 ) -> Answer:
     """Set the patterns of routing keys that a user may write and read on a topic exchange."""
     names = _user(context, user).name, context.vhost(vhost).name
-    permission = TopicPermission(*names, body.exchange, body.write, body.read)
-    return created((await context.core.ask(Put(permission))).created)
+    return await context.put(TopicPermission(*names, body.exchange, body.write, body.read))
 
 
 @route("DELETE", "/api/topic-permissions/{vhost}/{user}", 204, role=ADMIN)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from keepwhile.actors.link.commands import Import, Put
+from keepwhile.actors.link.commands import Import
 from keepwhile.actors.model.records import Permission, Vhost
 from keepwhile.actors.model.vocabulary import QueueType
 from keepwhile.gateway.http import shapes
@@ -52,7 +52,7 @@ async def put_vhost(context: Context, vhost: str, body: VhostBody) -> Answer:
         base.default_queue_type if queue_type is None or queue_type == "undefined" else queue_type,
     )
     if old:
-        await context.core.ask(Put(record))
+        await context.put(record)
     else:
         everything = Permission(context.user.name, vhost, ".*", ".*", ".*")
         await context.core.ask(Import([record, everything]))

@@ -113,6 +113,25 @@ def test_changes_to_a_user_take_effect_at_once(api, make_user):
     assert (api.get(path)["password_hash"], api.get(path)["has_password"]) == ("", True)
 
 
+def test_a_user_that_is_read_changed_and_written_back_keeps_the_password(api, make_user):
+    user = make_user("management")
+    path = f"/api/users/{user.auth[0]}"
+    api.put(path, api.get(path) | {"tags": ["monitoring"]})
+    assert user.get("/api/whoami")["tags"] == ["monitoring"]
+
+    api.put(path, api.get(path) | {"password": user.auth[1]})
+    known_to_rabbitmq = {key: api.get(path)[key] for key in ("password_hash", "hashing_algorithm")}
+    api.put(path, known_to_rabbitmq | {"tags": "policymaker"})
+    assert user.get("/api/whoami")["tags"] == ["policymaker"]
+
+
+@pytest.mark.parametrize("more", [{}, {"hashing_algorithm": "SHA256"}, {"has_password": False}])
+def test_an_empty_hash_on_purpose_removes_the_password(api, make_user, more):
+    user = make_user("management")
+    api.put(f"/api/users/{user.auth[0]}", {"password_hash": ""} | more)
+    user.refusal(401, "GET", "/api/whoami")
+
+
 def test_a_clusters_password_is_never_shown(api):
     path = f"/api/clusters/{unique()}"
     api.put(path, {"url": "tcp://127.0.0.1:1", "user": "u", "password": "hunter2"})
@@ -167,6 +186,14 @@ def test_paths_that_are_no_routes(broker):
         assert broker.http("GET", path).status == 404
     assert broker.http("GET", "/api/queues/%FF").status == 400
     assert broker.http("POST", "/api/overview").headers["Allow"] == "GET"
+
+
+@pytest.mark.parametrize("name", ["{a}", "a/b", "%2F", "%", "a+b c", "line\nend", "ü?#", ".."])
+def test_a_name_in_a_path_may_hold_any_character(api, name):
+    path = f"/api/queues/{api.vhost}/{quote(name, safe='')}"
+    assert api.broker.http("PUT", path).status == 201
+    assert api.broker.http("GET", path + "/").json["name"] == name
+    assert names(api.broker.http("GET", f"/api/queues/{api.vhost}/").json) == [name]
 
 
 def test_a_client_that_sends_no_request_is_dropped(strict_broker):

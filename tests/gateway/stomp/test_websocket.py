@@ -1,6 +1,7 @@
 """STOMP and MQTT over WebSocket."""
 
 import asyncio
+import http.client
 import queue
 from contextlib import closing
 from unittest.mock import Mock
@@ -13,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from websocket import ABNF
 
-from keepwhile.gateway.http.websocket_frames import WebSocket
+from keepwhile.gateway.http.websocket import WebSocket
 from tests.gateway.stomp.clients import PATIENCE_SECONDS, Client, connect_frame, frame
 from tests.harness.support import unique
 
@@ -111,6 +112,74 @@ def test_a_wrong_subprotocol_or_a_plain_request_is_refused(broker):
     with pytest.raises(websocket.WebSocketBadStatusException, match="400"):
         dial(broker, "/stomp", subprotocols=["mqtt"])
     assert broker.http("GET", "/ws", auth=False).status == 400
+
+
+def handshake(broker, *lines):
+    """The status and headers of the answer, on a connection that has served a request before."""
+    with closing(http.client.HTTPConnection(broker.host, broker.http_port, PATIENCE_SECONDS)) as c:
+        c.request("GET", "/health/live")
+        c.getresponse().read()
+        c.putrequest("GET", "/ws")
+        for line in ("Connection: keep-alive", "Connection: Upgrade", "Upgrade: WebSocket", *lines):
+            c.putheader(*line.split(": "))
+        c.endheaders()
+        response = c.getresponse()
+        return response.status, response.headers
+
+
+KEY, VERSION = "Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==", "Sec-WebSocket-Version: 13"
+
+
+def test_subprotocols_may_come_on_two_header_lines(broker):
+    offers = ("Sec-WebSocket-Protocol: chat, other", "Sec-WebSocket-Protocol: v11.stomp")
+    status, headers = handshake(broker, KEY, VERSION, *offers)
+    assert (status, headers["Sec-WebSocket-Protocol"]) == (101, "v11.stomp")
+    assert headers["Sec-WebSocket-Accept"] == "s3pPLMBiTxaQ9kYGzzhZRbK+xOo="  # From RFC 6455.
+
+
+@pytest.mark.parametrize("version", ["8", "14", "x"])
+def test_a_wrong_version_is_told_the_right_one(broker, version):
+    status, headers = handshake(broker, KEY, f"Sec-WebSocket-Version: {version}")
+    assert (status, headers["Sec-WebSocket-Version"]) == (426, "13")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [[KEY], [VERSION], [VERSION, KEY, KEY], [VERSION, KEY[:-4]], [VERSION, KEY, "Connection: ü"]],
+    ids=["no version", "no key", "two keys", "short key", "not ASCII"],
+)
+def test_an_incomplete_handshake_is_refused(broker, lines):
+    assert handshake(broker, *lines)[0] == 400
+
+
+@pytest.mark.parametrize(
+    ("wire", "status"),
+    [
+        (masked(1, b"SEND\n\xff"), 1007),
+        (masked(1, "ü".encode()[:1]), 1007),
+        (masked(8, b"\x03"), 1002),
+        (masked(8, (999).to_bytes(2)), 1002),
+        (masked(8, (1005).to_bytes(2)), 1002),
+        (masked(8, (1000).to_bytes(2) + b"\xff"), 1007),
+        (masked(8, (4000).to_bytes(2) + b"done"), 1000),
+    ],
+    ids=["bad text", "cut text", "half a code", "no code", "local code", "bad reason", "good"],
+)
+def test_text_and_close_frames_are_checked(broker, wire, status):
+    with dial(broker) as client:
+        client.sock.sendall(wire)
+        answer = client.recv_frame()
+        assert (answer.opcode, int.from_bytes(answer.data[:2])) == (ABNF.OPCODE_CLOSE, status)
+        assert client.sock.recv(1) == b""
+
+
+def test_a_character_may_be_split_between_fragments(broker, vhost):
+    data = connect_frame(vhost, receipt="ü")
+    cut = data.index("ü".encode()) + 1
+    with dial(broker) as client:
+        client.sock.sendall(masked(1, data[:cut], last=False) + masked(0, data[cut:]))
+        assert client.recv().startswith("CONNECTED")
+        assert "receipt-id:ü" in client.recv()
 
 
 def adapter():

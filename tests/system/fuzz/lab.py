@@ -19,7 +19,7 @@ from keepwhile.gateway.amqp091.connection import Amqp091Connection
 from keepwhile.gateway.core import encodings
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.publisher import Publisher
-from keepwhile.gateway.http.websocket_frames import WebSocket
+from keepwhile.gateway.http.websocket import WebSocket
 from keepwhile.gateway.mqtt.connection import MqttConnection
 from keepwhile.gateway.stomp.connection import StompConnection
 from keepwhile.gateway.stomp.frames import split_written
