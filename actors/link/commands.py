@@ -121,12 +121,17 @@ class WriteCells(Change[None]):
 
 
 class ReadCells(Command[list[tuple[bytes, bytes]]]):
-    """A page of a node's keyed table, in key order. An empty page is the last."""
+    """A page of a node's keyed table, in key order. An empty page is the last.
+
+    With `levels`, it has the keys whose part behind `prefix` matches that MQTT filter. A search
+    that has used up its step ends the page with the key that it reached, and an empty value.
+    """
 
     owner: int
     prefix: bytes = b""
     after: bytes | None = None
     limit: int = 1000
+    levels: list[bytes] | None = None
 
 
 # Messages.

@@ -144,6 +144,36 @@ class PatternTrie:
         return found
 
 
+def next_candidate(levels: list[bytes], name: bytes) -> bytes | None:
+    """Where, in the order of bytes, the names that match an MQTT filter can go on from `name`.
+
+    That is `name` itself exactly if it matches, and None if no later name can. No name between
+    `name` and the result matches, so a search through sorted names may skip them.
+    """
+    if name.startswith(b"$") and levels[0] in (b"+", b"#"):
+        return b"%"  # A leading wildcard does not match these, and `%` follows `$`.
+    words = name.split(b"/")
+    start = 0
+    # Once the present word for the nearest `+` is exhausted, the search goes on here.
+    beyond: bytes | None = None
+    for depth, level in enumerate(levels):
+        if level == b"#":
+            return name
+        if depth == len(words):
+            return name + b"\x01"  # No name has a lower byte.
+        word, more = words[depth], depth + 1 < len(words)
+        if level == b"+":
+            if more:
+                beyond = name[: start + len(word)] + b"0"  # `0` follows `/`.
+        elif word != level:
+            exact = name[:start] + level
+            if name < exact:
+                return exact
+            return exact + b"/" if name < exact + b"/" else beyond
+        start += len(word) + 1
+    return name if len(words) == len(levels) else beyond
+
+
 class TopicMatcher(Matcher):
     def __init__(self, exchange: Exchange) -> None:
         self._keys = PatternTrie(b"*")

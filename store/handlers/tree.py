@@ -129,4 +129,8 @@ def read_cells(
     if store.share.term:
         store.disk.owners.add(command.owner)  # Another store may have written the first cell.
     limit = min(command.limit, _CELLS_PER_PAGE_MAX)
+    if command.levels:
+        return tables.search(
+            store.disk, command.owner, command.prefix, command.after, command.levels
+        )
     return tables.page(store.disk, command.owner, command.prefix, command.after, limit)

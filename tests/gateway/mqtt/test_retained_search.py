@@ -1,0 +1,72 @@
+"""The store's search among retained messages, against plain matching."""
+
+from contextlib import closing
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from keepwhile.actors.model.matchers import PatternTrie
+from keepwhile.actors.model.records import CellWrite
+from keepwhile.store import tables
+from keepwhile.store.disk import Disk
+from keepwhile.store.storage.sqlite import SqliteStorage
+
+PREFIX = b"retained:"
+
+# Some of these sort before the `/` that ends a level, and one makes a key too long for an index.
+words = st.sampled_from([b"", b"a", b"a-", b"a0", b"ab", b"b", b"$", b"%", b"l" * 1012])
+names = st.lists(words, min_size=1, max_size=4).map(b"/".join).filter(bool)
+filters = st.tuples(st.lists(words | st.just(b"+"), max_size=3), st.sampled_from([[], [b"#"]]))
+
+
+class CountingDisk(Disk):
+    rows_read = 0
+
+    def page(self, *arguments):
+        rows = super().page(*arguments)
+        self.rows_read += len(rows)
+        return rows
+
+
+@pytest.fixture(scope="module")
+def disk(tmp_path_factory):
+    with closing(SqliteStorage.in_folder(tmp_path_factory.mktemp("retained"))) as storage:
+        yield CountingDisk(storage)
+
+
+def retain(disk, stored, value=b"value"):
+    """Returns a new owner, which has these names."""
+    owner = max(disk.owners, default=0) + 1
+    for name in stored:
+        tables.write(disk, CellWrite(owner, PREFIX + name, value))
+    return owner
+
+
+def steps(disk, owner, levels):
+    """For each step, the names that it found and how many rows it read."""
+    after, disk.rows_read = None, 0
+    while page := tables.search(disk, owner, PREFIX, after, levels):
+        yield [key.removeprefix(PREFIX) for key, value in page if value], disk.rows_read
+        after, disk.rows_read = page[-1][0], 0
+
+
+@settings(max_examples=300)
+@given(st.sets(names, min_size=1, max_size=40), filters, st.sampled_from([1, 150_000]))
+def test_a_search_finds_exactly_what_matches(disk, stored, parts, value_bytes):
+    levels = parts[0] + parts[1] or [b"+"]
+    trie = PatternTrie(b"+")
+    trie.add(levels, 0, 0)
+    owner = retain(disk, stored, b"v" * value_bytes)
+    found = [name for step, _ in steps(disk, owner, levels) for name in step]
+    expected = [name for name in stored if trie.match(name.split(b"/"), name.startswith(b"$"))]
+    assert sorted(found) == sorted(expected)
+
+
+def test_a_search_reads_little_more_than_matches_and_in_bounded_steps(disk):
+    owner = retain(disk, [b"site%d/dev%d/state" % (n % 10, n // 10) for n in range(100_000)])
+    ((found, rows_read),) = steps(disk, owner, [b"+", b"dev77", b"#"])
+    assert (len(found), rows_read < 200) == (10, True)
+    everything = list(steps(disk, owner, [b"+", b"+", b"other"]))
+    assert not any(found for found, _ in everything)
+    assert max(rows_read for _, rows_read in everything) < 3000
