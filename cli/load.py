@@ -1,5 +1,6 @@
 """`keepwhile load`: a load test over the ZeroMQ protocol."""
 
+import gc
 import json
 import os
 import sys
@@ -14,7 +15,7 @@ import psutil
 import uvloop
 
 from keepwhile.actors.host.settings import Settings
-from keepwhile.actors.host.tuning import freeze_heap, tune_interpreter
+from keepwhile.actors.host.tuning import tune_interpreter
 from keepwhile.actors.link.curve import read_key_file
 from keepwhile.cli.finding import local_url
 from keepwhile.cli.options import with_settings
@@ -108,7 +109,7 @@ def load(
     test = LoadTest(Plan(**plan), make_client)
     meter = _Meter(None if address else settings)
     tune_interpreter()
-    freeze_heap()
+    gc.freeze()
     try:
         with _progress_bar(test) as show_progress:
             uvloop.run(test.run(meter.start, show_progress, meter.stop))

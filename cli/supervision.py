@@ -4,7 +4,6 @@ import logging
 import os
 import shlex
 import signal
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -67,7 +66,9 @@ priority={priority}
 """
 
 
-def supervise(settings: Settings, on_ready: Callable[[], None]) -> None:
+def supervise(
+    settings: Settings, on_ready: Callable[[], None], on_output: Callable[[bytes], None]
+) -> None:
     """Run the broker until a signal stops it. Raise StartupError if it never gets ready."""
     folder = runtime_dir(settings)
     error_file = folder / "startup-error"
@@ -78,7 +79,7 @@ def supervise(settings: Settings, on_ready: Callable[[], None]) -> None:
     options.realize(["-c", str(config)])
     options.first, options.test = True, False
     supervisor = Supervisor(options)
-    watcher = _Watcher(settings, supervisor, error_file, on_ready)
+    watcher = _Watcher(settings, supervisor, error_file, on_ready, on_output)
     try:
         supervisor.main()
     except ExitNow:
@@ -112,13 +113,19 @@ class _Watcher:
     """
 
     def __init__(
-        self, settings: Settings, supervisor: Any, error_file: Path, on_ready: Callable[[], None]
+        self,
+        settings: Settings,
+        supervisor: Any,
+        error_file: Path,
+        on_ready: Callable[[], None],
+        on_output: Callable[[bytes], None],
     ) -> None:
         self.failure: str | None = None
         self._settings = settings
         self._options = supervisor.options
         self._error_file = error_file
         self._on_ready = on_ready
+        self._on_output = on_output
         self._ready = False
         self._quick_until = 0.0
         self._unfinished_lines: dict[str, bytes] = {}
@@ -192,8 +199,5 @@ class _Watcher:
         name = event.process.config.name
         output = self._unfinished_lines.get(name, b"") + event.data
         lines, newline, self._unfinished_lines[name] = output.rpartition(b"\n")
-        try:
-            sys.stderr.buffer.write(lines + newline)
-            sys.stderr.buffer.flush()
-        except OSError:
-            pass  # Losing the log's reader must not stop the broker.
+        if newline:
+            self._on_output(lines + newline)

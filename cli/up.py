@@ -25,12 +25,12 @@ def up(settings: Settings) -> None:
     runtime.tune_process()
     _claim_broker(settings)
     addresses = _client_addresses(settings)
-    configure_logging(settings, "up")
+    log = configure_logging(settings, "up")
     # Children get their settings this way, so a replacement never reads an edited file.
     environment = as_environment(settings, os.environ)
     os.environ.clear()
     os.environ.update(environment)
-    supervise(settings, on_ready=lambda: _announce(addresses))
+    supervise(settings, on_ready=lambda: _announce(addresses), on_output=log.write)
 
 
 def _claim_broker(settings: Settings) -> None:

@@ -301,13 +301,6 @@ class Peers:
             peer.synced = True
             self.update_resyncing()
 
-    def excuse_silence(self, seconds: float) -> None:
-        """The store itself stood still for this long, so nobody could be heard."""
-        self._recovered_at += seconds
-        for peer in self.by_incarnation.values():
-            peer.heard_at += seconds
-            peer.lost_at += seconds
-
     # The tree's replicas.
 
     def announce(self, delta: Delta, removals: list[Removal]) -> None:

@@ -4,16 +4,15 @@ Commits run on this thread too. Whatever arrives during one waits in the socket 
 the next turn, which is group commit without a hand-over between threads.
 """
 
-import os
-import signal
 import time
 from collections.abc import Callable
-from types import FrameType
 
+from keepwhile.actors.actor import Actor
+from keepwhile.actors.host.clock import AwakeClock
 from keepwhile.actors.host.settings import Settings
 from keepwhile.store.alarms import Alarms
 from keepwhile.store.keeper import Keeper
-from keepwhile.store.routers import Incoming, Router
+from keepwhile.store.router import Incoming, Router
 from keepwhile.store.store import Store
 
 _TURN_SECONDS_MAX = 0.01
@@ -21,49 +20,40 @@ _TURN_SECONDS_MAX = 0.01
 _TURN_BYTES_MAX = 2 * 1024 * 1024
 _IDLE_AFTER_SECONDS = 0.5
 # When all processes are stopped at once, gateways get this long to say goodbye.
-_LINGER_SECONDS = 0.3
-_STALL_SECONDS = 1.0
+_DRAIN_SECONDS = 0.3
+_DRAIN_POLL_SECONDS = 0.02
 
 
 class Server:
-    def __init__(self, settings: Settings) -> None:
+    """Drives a store with what its router receives. The store runs on an `AwakeClock`."""
+
+    def __init__(self, settings: Settings, actor: Actor, router: Router) -> None:
+        self._actor = actor
+        self._router = router
         self._alarms = Alarms(settings)
-        self._stop_at: float | None = None
-        # Readable after a signal, which would otherwise wait for the poll to time out.
-        self._signalled, writer = os.pipe()
-        os.set_blocking(writer, False)
-        signal.set_wakeup_fd(writer)
-        signal.signal(signal.SIGTERM, self._on_signal)
-        signal.signal(signal.SIGINT, self._on_signal)
-
-    @property
-    def stopping(self) -> bool:
-        return self._stop_at is not None
-
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        self._stop_at = self._stop_at or time.monotonic() + _LINGER_SECONDS
+        router.wake_on(actor.stop_descriptor)
 
     def serve(
         self,
-        router: Router,
         keeper: Keeper,
         must_end: Callable[[Store, float], bool] | None = None,
-        wait_seconds_max: float = 1.0,
+        before_send: Callable[[], None] | None = None,
+        wait_seconds_max: float = AwakeClock.STEP_SECONDS_MAX / 2,
     ) -> None:
-        """Until a signal comes, or `must_end`, which is asked before each turn, says so."""
-        commits, committed_at, turned_at = 0, 0.0, time.monotonic()
+        """Serves until a signal comes, or until `must_end`, which is asked before each turn.
+
+        `before_send` may raise, so that nothing more leaves.
+        """
+        clock, commits, committed_at = keeper.store.clock, 0, 0.0
         while True:
-            now = time.monotonic()
-            if now - turned_at > _STALL_SECONDS:
-                keeper.store.peers.excuse_silence(now - turned_at)
-            turned_at = now
-            if must_end is not None and keeper.attempt(must_end, keeper.store, now):
+            if must_end is not None and keeper.attempt(must_end, keeper.store, time.monotonic()):
                 return
-            outgoing = keeper.turn(_until(now + _TURN_SECONDS_MAX, router.receive()))
+            now = clock.monotonic()
+            for address, parts in keeper.turn(_one_turn_of(self._router.receive())):
+                if before_send is not None:
+                    before_send()
+                self._router.send(address, parts)
             store = keeper.store
-            for address, parts in outgoing:
-                if not router.send(address, parts):
-                    store.peers.link_lost(address)
             if store.commits != commits:
                 commits, committed_at = store.commits, now
             wake_at = min(store.next_wake, now + wait_seconds_max)
@@ -72,16 +62,16 @@ class Server:
                 self._alarms.check(store, now, idle)
                 if store.disk.storage.maintain(idle or bool(store.alarms)):
                     wake_at = now
-            if self._stop_at is not None:
-                if now > self._stop_at or not any(peer.address for peer in store.peers.gateways()):
+            if self._actor.signalled_at is not None:
+                overdue = time.monotonic() > self._actor.signalled_at + _DRAIN_SECONDS
+                if overdue or not any(peer.address for peer in store.peers.gateways()):
                     return
-                wake_at = min(wake_at, now + 0.02)
-            if (seconds := wake_at - time.monotonic()) > 0:
-                router.wait(int(seconds * 1000) + 1, None if self.stopping else self._signalled)
+                wake_at = min(wake_at, now + _DRAIN_POLL_SECONDS)
+            self._router.wait(wake_at - clock.monotonic())
 
 
-def _until(deadline: float, incoming: Incoming) -> Incoming:
-    size = 0
+def _one_turn_of(incoming: Incoming) -> Incoming:
+    size, deadline = 0, time.monotonic() + _TURN_SECONDS_MAX
     for message in incoming:
         yield message
         size += sum(map(len, message[1]))

@@ -14,8 +14,8 @@ from keepwhile.actors.cluster.map import ClusterMap, Member, cluster_keys, is_cl
 from keepwhile.actors.cluster.stores import Seat, Stores
 from keepwhile.actors.host import runtime
 from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.link.dialer import Dialer
 from keepwhile.actors.link.link import Dial
-from keepwhile.actors.link.pipes import PipeDialer
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _CALM_SECONDS = 1.0
 
 def fixed_dial(settings: Settings) -> Dial | None:
     """None in a cluster, where `Discovery` must run."""
-    return None if is_clustered(settings) else partial(PipeDialer, runtime.store_endpoint(settings))
+    return None if is_clustered(settings) else partial(Dialer, runtime.store_endpoint(settings))
 
 
 def _in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
@@ -97,26 +97,18 @@ class Discovery:
             stores.rearrange(seats, answers)
 
     def _dial(self, name: str, member: Member) -> Dial:
-        from keepwhile.actors.link import curve
-        from keepwhile.actors.link.sockets import Dialer, Socket
-
         keys = self._keys
         if not member.public_key:
             if not os.path.exists(member.endpoint.removeprefix("ipc://")):
                 self._report(f"{name} is on another host: set cluster_key_file on every host")
-            return partial(PipeDialer, member.endpoint)
+            return partial(Dialer, member.endpoint)
         if keys is None:
             self._report(f"{name} needs CURVE: set cluster_key_file")
             return lambda on_message: None
         if keys.public != member.public_key:
             self._report(f"{name} has another key: cluster_key_file must be the same on every host")
             return lambda on_message: None
-
-        def secure(socket: Socket) -> None:
-            socket.ipv6 = "[" in member.endpoint
-            curve.secure_client(socket, keys, member.public_key)
-
-        return partial(Dialer, member.endpoint, secure=secure)
+        return partial(Dialer, member.endpoint, keys=keys)
 
     def _report(self, problem: str) -> None:
         if problem != self._problem:

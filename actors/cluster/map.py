@@ -5,15 +5,13 @@ fixed set of bundles for one term. Any change of that set ends the term, and a l
 """
 
 import secrets
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
 from keepwhile.actors.host import runtime
 from keepwhile.actors.host.settings import Settings, StartupError
-
-if TYPE_CHECKING:
-    from keepwhile.actors.link.curve import KeyPair
+from keepwhile.actors.link.curve import KeyPair, read_key_file
 
 # Of the stored data, in either engine. Only a store that writes this format can get a lease.
 FORMAT_VERSION = 2
@@ -38,10 +36,8 @@ def process_name(settings: Settings, slot: runtime.Slot) -> str:
     return f"{slot.name}@{_folder_id(settings)}" if is_clustered(settings) else slot.name
 
 
-def cluster_keys(settings: Settings) -> "KeyPair | None":
+def cluster_keys(settings: Settings) -> KeyPair | None:
     """The key pair that all hosts share. It is the only key that a store lets in."""
-    from keepwhile.actors.link.curve import read_key_file
-
     try:
         return read_key_file(settings.cluster_key_file) if settings.cluster_key_file else None
     except (OSError, ValueError) as error:

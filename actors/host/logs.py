@@ -1,12 +1,20 @@
-"""Logging to standard error, plain or as JSON, with no way for a client's text to forge a line."""
+"""Logging to standard error, plain or as JSON. It never blocks, and no client can forge a line."""
 
 import json
 import logging
+import os
 import re
+import select
+import stat
+import threading
 import time
+from collections import deque
 
 from keepwhile.actors.host.settings import Settings
 
+_STANDARD_ERROR = 2
+_BACKLOG_BYTES_MAX = 1024 * 1024
+_FLUSH_SECONDS_MAX = 1.0
 _URL_PASSWORD = re.compile(r"(://[^\s:/@]*:)(?:[^\s/]*|[^\s@]*)@")
 _KEYWORD_PASSWORD = re.compile(r"(password=)(?:'[^']*'|[^\s&]+)", re.IGNORECASE)
 
@@ -59,9 +67,91 @@ class _Formatter(logging.Formatter):
         return json.dumps(fields)
 
 
-def configure_logging(settings: Settings, process_name: str) -> None:
-    """Send this process's log to standard error. A second call replaces the first."""
-    handler = logging.StreamHandler()
+class StandardError(logging.Handler):
+    """Writes whole lines to standard error, without waiting for whoever reads it.
+
+    A thread does the waiting. Lines that do not fit into its backlog are dropped, and the log says
+    how many once the reader has caught up.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._changed = threading.Condition()
+        self._backlog: deque[bytes] = deque()  # The first item is being written.
+        self._backlog_bytes = self._dropped_lines = 0
+        # A file has no reader to wait for, and written at once it has a killed process's last line.
+        self._direct = _is_file(_STANDARD_ERROR)
+        if not self._direct:
+            threading.Thread(target=self._write_backlog, name="log", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.write(self._encode(record))
+        except Exception:
+            self.handleError(record)
+
+    def _encode(self, record: logging.LogRecord) -> bytes:
+        return f"{self.format(record)}\n".encode(errors="backslashreplace")
+
+    def write(self, lines: bytes) -> None:
+        if self._direct:
+            _write_all(lines)
+            return
+        with self._changed:
+            if self._dropped_lines or self._backlog_bytes >= _BACKLOG_BYTES_MAX:
+                self._dropped_lines += lines.count(b"\n")
+            else:
+                self._append(lines)
+
+    def _append(self, lines: bytes) -> None:
+        self._backlog.append(lines)
+        self._backlog_bytes += len(lines)
+        self._changed.notify_all()
+
+    def _write_backlog(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._backlog)
+            _write_all(self._backlog[0])
+            with self._changed:
+                self._backlog_bytes -= len(self._backlog.popleft())
+                if self._dropped_lines and not self._backlog:
+                    self._append(self._encode(_dropped(self._dropped_lines)))
+                    self._dropped_lines = 0
+                self._changed.notify_all()
+
+    def flush(self) -> None:
+        """`logging` calls this when the process exits."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._backlog, _FLUSH_SECONDS_MAX)
+
+
+def _dropped(lines: int) -> logging.LogRecord:
+    text = "dropped %d lines of the log, because standard error was not read in time"
+    return logging.LogRecord(__name__, logging.WARNING, __file__, 0, text, (lines,), None)
+
+
+def _is_file(descriptor: int) -> bool:
+    try:
+        return stat.S_ISREG(os.fstat(descriptor).st_mode)
+    except OSError:
+        return False
+
+
+def _write_all(data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(_STANDARD_ERROR, data) :]
+        except BlockingIOError:
+            select.select([], [_STANDARD_ERROR], [])
+        except OSError:
+            return  # Neither a full disk nor the loss of the reader may stop the broker.
+
+
+def configure_logging(settings: Settings, process_name: str) -> StandardError:
+    """Sends this process's log to standard error."""
+    handler = StandardError()
     handler.setFormatter(_Formatter(process_name, as_json=settings.log_format == "json"))
     logging.basicConfig(level=settings.log_level.upper(), handlers=[handler], force=True)
     logging.captureWarnings(True)
+    return handler

@@ -18,16 +18,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from keepwhile.actors.host.build import BUILD
 from keepwhile.actors.host.files import sync
 from keepwhile.actors.host.moved import refuse_if_moved
 from keepwhile.actors.host.settings import Settings, StartupError
-from keepwhile.actors.model import ranges
 
 _DESCRIPTORS_MAX = 1 << 20
 _DESCRIPTORS_MAX_MACOS = 10240
-# The hot modules are compiled all together or not at all.
-BUILD = "interpreted" if ranges.__file__.endswith(".py") else "compiled"
-
 _DATA_LOCK = "keepwhile.lock"
 
 

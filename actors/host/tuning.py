@@ -23,11 +23,6 @@ def tune_interpreter() -> None:
         mallopt(_M_ARENA_MAX, 2)
 
 
-def freeze_heap() -> None:
-    """Takes what start-up made out of the collector's sight."""
-    gc.freeze()
-
-
 def return_free_memory() -> None:
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

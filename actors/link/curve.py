@@ -2,15 +2,13 @@
 
 import logging
 import os
-import secrets
 import stat
 import struct
-import threading
 from pathlib import Path
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import zmq
+from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
 
 from keepwhile.actors.host.settings import Settings, StartupError
@@ -20,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _KEY_CHARACTERS = 40
 _KEY_FILE_BYTES_MAX = 4096
+_ZAP_DOMAIN = "keepwhile"
 
 
 class KeyPair(NamedTuple):
@@ -107,41 +106,26 @@ def secure_client(socket: Socket, own: KeyPair, server_key: str) -> None:
     socket.curve_serverkey = key_bytes(server_key)
 
 
-# For each context, the allowed keys by ZAP domain.
-_domains: WeakKeyDictionary["zmq.Context[Socket]", dict[bytes, frozenset[str]]]
-_domains = WeakKeyDictionary()
+class _AllowList(NamedTuple):
+    """What `zmq.auth` asks about each client's key."""
+
+    keys: frozenset[str]
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        allowed = key.decode() in self.keys
+        if not allowed:
+            log.warning("refused the CURVE key %s", key.decode())
+        return allowed
 
 
-def secure_server(socket: Socket, keys: ServerKeys) -> None:
-    """Call it before `bind`."""
-    context = socket.context
-    if context not in _domains:
-        # Made through a shadow, or `context.destroy()` would close it under its thread, and abort.
-        handler: Socket = zmq.Context.shadow(context.underlying).socket(zmq.REP)
-        handler.linger = 0
-        handler.bind("inproc://zeromq.zap.01")
-        arguments = (handler, _domains.setdefault(context, {}))
-        threading.Thread(target=_authenticate, args=arguments, name="zap", daemon=True).start()
-    domain = secrets.token_hex(8).encode()
-    _domains[context][domain] = keys.allowed
-    socket.zap_domain = domain
-    # Without this, libzmq admits every key whenever no handler is there to ask.
+def secure_server(socket: Socket, keys: ServerKeys) -> ThreadAuthenticator:
+    """Call it before `bind`, once in a context, and stop the result before that context ends."""
+    authenticator = ThreadAuthenticator(socket.context)
+    authenticator.configure_curve_callback(_ZAP_DOMAIN, _AllowList(keys.allowed))
+    authenticator.start()
+    socket.zap_domain = _ZAP_DOMAIN.encode()
+    # Without this, libzmq admits every key whenever no authenticator is there to ask.
     socket.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
     socket.curve_secretkey = keys.own.secret.encode()
     socket.curve_server = True
-
-
-def _authenticate(handler: Socket, domains: dict[bytes, frozenset[str]]) -> None:
-    """Answers libzmq's questions, as ZeroMQ RFC 27 has them."""
-    with handler:
-        try:
-            while True:
-                version, request, domain, address, _, mechanism, *given = handler.recv_multipart()
-                key = key_text(given[0]) if mechanism == b"CURVE" else ""
-                allowed = key in domains.get(domain, ())
-                if not allowed:
-                    log.warning("refused the CURVE key %s from %s", key, address.decode())
-                status = (b"200", b"OK") if allowed else (b"400", b"key not allowed")
-                handler.send_multipart([version, request, *status, key.encode(), b""])
-        except zmq.ContextTerminated:
-            pass
+    return authenticator

@@ -1,92 +1,156 @@
 """ZeroMQ sockets, set up so that they neither lose messages silently nor abort the process."""
 
+# Compiled by mypyc.
+
 import asyncio
+import itertools
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Final, TypeAlias
 
 import zmq
 
 from keepwhile.actors.link.frames import Buffer
 
-Socket = zmq.Socket[bytes]
+Socket: TypeAlias = "zmq.Socket[bytes]"
 
-# Plain integers: combining pyzmq's enums costs more than the send itself.
-_DONTWAIT = int(zmq.DONTWAIT)
-_MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
-_EVENTS = int(zmq.EVENTS)
-_RCVMORE = int(zmq.RCVMORE)
-_POLLIN = int(zmq.POLLIN)
-# The compiled base class, without the Python wrappers' work per call.
+# These are plain integers, because combining pyzmq's enums costs more than the send itself.
+_DONTWAIT: Final = int(zmq.DONTWAIT)
+_MORE: Final = int(zmq.DONTWAIT | zmq.SNDMORE)
+_POLLIN: Final = int(zmq.POLLIN)
+# The compiled base class spares each call the work of pyzmq's Python wrappers.
 _backend: Any = zmq.backend.Socket
-_send, _recv, _get = _backend.send, _backend.recv, _backend.get
+_send: Any = _backend.send
+_recv: Any = _backend.recv
+_poll: Any = zmq.zmq_poll
 
-_MESSAGES_PER_TURN_MAX = 32
+# Sharing a part with libzmq wakes a thread that releases it, which costs as much as this copy.
+_SEND_COPY_BYTES_MAX: Final = 256 * 1024
+# libzmq reads small parts into one buffer of this size, which a view of any would keep alive.
+_RECEIVE_COPY_BYTES_MAX: Final = 8 * 1024
+_MESSAGES_PER_TURN_MAX: Final = 32
+
+_serials = itertools.count()
 
 
-def open_socket(kind: int) -> Socket:
-    socket: Socket = zmq.Context.instance().socket(kind)
-    socket.linger = 0
+def open_socket(kind: int, context: "zmq.Context[Socket] | None" = None) -> Socket:
+    socket: Socket = (context or zmq.Context.instance()).socket(kind)
+    socket.set(zmq.LINGER, 0)
     # A full queue drops messages or blocks. Our own byte credit bounds memory instead.
-    socket.sndhwm = socket.rcvhwm = 0
-    socket.sndbuf = socket.rcvbuf = 4 * 1024 * 1024
-    socket.reconnect_ivl = 25
-    if kind == zmq.ROUTER:
-        socket.router_mandatory = 1
+    socket.set(zmq.SNDHWM, 0)
+    socket.set(zmq.RCVHWM, 0)
     return socket
 
 
 def send_parts(socket: Socket, parts: Sequence[Buffer]) -> None:
-    """pyzmq copies small parts whatever we ask, and shares large ones."""
-    for part in parts[:-1]:
-        _send(socket, part, _MORE, False)
-    _send(socket, parts[-1], _DONTWAIT, False)
+    """Queues one message without blocking. Large parts are shared, so they must never change."""
+    left = len(parts)
+    for part in parts:
+        left -= 1
+        _send(socket, part, _MORE if left else _DONTWAIT, len(part) <= _SEND_COPY_BYTES_MAX)
 
 
 def readable(socket: Socket) -> bool:
-    return bool(_get(socket, _EVENTS) & _POLLIN)
+    """A socket's descriptor signals again only after this has returned False."""
+    return bool(_poll([(socket, _POLLIN)], 0))
 
 
-def receive_parts(socket: Socket, copied: int = 1) -> list[Buffer]:
-    """One message from a readable socket. Parts after the first `copied` are not copied."""
-    parts: list[Buffer] = [_recv(socket, _DONTWAIT) for _ in range(copied)]
-    while _get(socket, _RCVMORE):
-        parts.append(_recv(socket, _DONTWAIT, False).buffer)
-    return parts
+def receive_parts(socket: Socket) -> list[Buffer]:
+    """Takes one message from a readable socket, without copying its large parts."""
+    parts: list[Buffer] = []
+    while True:
+        frame = _recv(socket, _DONTWAIT, False)
+        parts.append(frame.bytes if len(frame) <= _RECEIVE_COPY_BYTES_MAX else frame.buffer)
+        if not frame.more:
+            return parts
 
 
-class Dialer:
-    """One connection to a store on another machine, on the running event loop."""
+class Monitor:
+    """The events of a socket's connections. It must be closed before that socket."""
+
+    def __init__(self, watched: Socket, events: int) -> None:
+        self._watched = watched
+        self._socket: Socket = watched.get_monitor_socket(
+            events, f"inproc://monitor-{next(_serials)}"
+        )
+        self.descriptor: int = self._socket.fileno()
+
+    def events(self) -> list[int]:
+        """Takes all that have happened since the last call."""
+        events: list[int] = []
+        while readable(self._socket):
+            events.append(int.from_bytes(receive_parts(self._socket)[0][:2], sys.byteorder))
+        return events
+
+    def close(self) -> None:
+        # libzmq's I/O thread would block for ever on an event that nobody can receive.
+        self._watched.disable_monitor()
+        self._socket.close()
+
+
+class Dealer:
+    """A DEALER socket on the running event loop, which it owns and closes.
+
+    An event is reported after the messages that came before it, and nothing is reported after
+    `close`.
+    """
 
     def __init__(
         self,
-        endpoint: str,
+        socket: Socket,
+        events: int,
         on_message: Callable[[list[Buffer]], None],
-        secure: Callable[[Socket], None] | None = None,
+        on_event: Callable[[int], None],
     ) -> None:
+        self._socket = socket
+        self._monitor = Monitor(socket, events)
         self._on_message = on_message
-        self._loop = asyncio.get_running_loop()
-        self._socket = open_socket(zmq.DEALER)
-        if secure:
-            secure(self._socket)
-        self._socket.connect(endpoint)
-        self._descriptor = self._socket.fileno()
+        self._on_event = on_event
         self._open = True
-        self._loop.add_reader(self._descriptor, self._drain)
+        self._reading = False  # Whether `_read` is running or due, and will look at the socket.
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(socket.fileno(), self._read)
+        self._loop.add_reader(self._monitor.descriptor, self._watch)
+        self._loop.call_soon(self._watch)
 
     def send(self, parts: Sequence[Buffer]) -> None:
-        send_parts(self._socket, parts)
+        try:
+            send_parts(self._socket, parts)
+        except zmq.Again:
+            return  # libzmq has given the connection up, as the monitor is about to say.
         # The descriptor signals edges only, and a send can swallow one.
-        if readable(self._socket):
-            self._loop.call_soon(self._drain)
+        if not self._reading and readable(self._socket):
+            self._reading = True
+            self._loop.call_soon(self._read)
 
-    def _drain(self) -> None:
-        for _ in range(_MESSAGES_PER_TURN_MAX):
-            if not self._open or not readable(self._socket):
-                return
-            self._on_message(receive_parts(self._socket))
-        self._loop.call_soon(self._drain)
+    def _read(self) -> None:
+        self._reading = more = True
+        try:
+            for _ in range(_MESSAGES_PER_TURN_MAX):
+                if not (more := self._read_one()):
+                    break
+        finally:
+            self._reading = more
+            if more:
+                self._loop.call_soon(self._read)
+
+    def _read_one(self) -> bool:
+        if not self._open or not readable(self._socket):
+            return False
+        self._on_message(receive_parts(self._socket))
+        return True
+
+    def _watch(self) -> None:
+        for event in self._monitor.events() if self._open else []:
+            while self._read_one():
+                pass
+            if self._open:
+                self._on_event(event)
 
     def close(self) -> None:
-        self._open = False
-        self._loop.remove_reader(self._descriptor)
-        self._socket.close()
+        if self._open:
+            self._open = False
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_reader(self._monitor.descriptor)
+            self._monitor.close()
+            self._socket.close()

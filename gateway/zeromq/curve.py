@@ -12,9 +12,16 @@ from nacl.bindings import (
 from nacl.exceptions import CryptoError
 
 from keepwhile.actors.link.curve import ServerKeys, key_bytes, key_text
-from keepwhile.actors.link.pipes import COMMAND, MORE
 from keepwhile.actors.model.vocabulary import Code, Refused
-from keepwhile.gateway.zeromq.zmtp import METADATA, Write, check_metadata, frame, malformed
+from keepwhile.gateway.zeromq.zmtp import (
+    COMMAND,
+    METADATA,
+    MORE,
+    Write,
+    check_metadata,
+    frame,
+    malformed,
+)
 
 _HELLO_BYTES = 200
 _INITIATE_BYTES_MIN = 257

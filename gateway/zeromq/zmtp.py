@@ -8,16 +8,23 @@ pause nor hang up on one peer. On an ordinary connection all the core's limits a
 from collections.abc import Callable
 from typing import Protocol
 
-from keepwhile.actors.link.pipes import (
-    COMMAND,
-    GREETING_BYTES,
-    LONG,
-    MORE,
-    frame_head,
-    greeting,
-    socket_type,
-)
 from keepwhile.actors.model.vocabulary import Code, Refused
+
+MORE, LONG, COMMAND = 1, 2, 4
+GREETING_BYTES = 64
+
+
+def greeting(mechanism: bytes) -> bytes:
+    return b"\xff\0\0\0\0\0\0\0\x01\x7f\x03\x01" + mechanism.ljust(52, b"\0")
+
+
+def frame_head(size: int, flags: int = 0) -> bytes:
+    return b"%c%c" % (flags, size) if size < 256 else b"%c%b" % (flags | LONG, size.to_bytes(8))
+
+
+def socket_type(kind: bytes) -> bytes:
+    return b"\x0bSocket-Type%b%b" % (len(kind).to_bytes(4), kind)
+
 
 _MECHANISM = slice(12, 32)
 _PING_CONTEXT = slice(7, 23)

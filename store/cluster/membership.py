@@ -168,5 +168,5 @@ class Membership:
             text = f"{problem}; the stores are {', '.join(cluster.members)}"
             raise Refused(Code.INVALID if to else Code.PRECONDITION_FAILED, text)
         self._cluster = cluster
-        self._follow_map(store, store.clock.monotonic())
+        self._follow_map(store, time.monotonic())
         return choices[0]

@@ -3,10 +3,12 @@
 import os
 import signal
 import socket
+import subprocess
 from contextlib import closing
 
 import pytest
 
+from keepwhile.actors.host.build import BUILD
 from keepwhile.actors.link import link
 from tests.harness.launching import ROOT, Shell, assert_round_trips, gone, names, receive, send
 from tests.harness.support import eventually
@@ -80,6 +82,23 @@ def test_scale_leaves_other_clients_alone_and_no_child_outlives_a_killed_up(shel
 
     up.kill()
     eventually(lambda: gone(*first.values()))
+
+
+def test_up_says_once_that_it_is_interpreted_and_outlasts_a_log_that_nobody_reads(shell):
+    launcher = shell.start("keepwhile", "up", stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    with launcher.stdout, launcher.stderr:
+        assert launcher.stdout.readline().startswith(b"ready ")
+        for _ in range(1500):  # Each is logged.
+            with socket.create_connection(("127.0.0.1", shell.place.zmq_port), 30) as client:
+                client.sendall(b"not ZeroMQ")
+                while client.recv(100):
+                    pass
+        assert_round_trips(shell.connect)
+        launcher.terminate()
+        assert launcher.wait(30) == 0
+        log = launcher.stderr.read()
+    assert 0 < log.count(b"the client does not") < 1500
+    assert log.count(b"running interpreted") == (BUILD == "interpreted")
 
 
 def test_honcho_runs_the_procfile(shell):

@@ -56,3 +56,28 @@ def test_json_records_keep_the_text_exactly():
 )
 def test_passwords_are_masked(text, masked):
     assert mask_secrets(text) == masked
+
+
+FLOOD = """
+import logging
+from keepwhile.actors.host.logs import configure_logging
+from keepwhile.actors.host.settings import Settings
+
+configure_logging(Settings(log_format="json"), "gateway-0")
+for number in range(5000):
+    logging.info("%d %s", number, "." * 400)
+print("done", flush=True)
+input()
+"""
+
+
+def test_a_log_that_nobody_reads_blocks_nothing_and_counts_what_it_drops():
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", FLOOD], **pipes) as process:
+        assert process.stdout.readline() == b"done\n"
+        kept = 0
+        while (record := json.loads(process.stderr.readline()))["level"] == "info":
+            assert record["message"].startswith(f"{kept} ")
+            kept += 1
+        assert record["message"].startswith(f"dropped {5000 - kept} lines")
+        process.communicate(b"\n")

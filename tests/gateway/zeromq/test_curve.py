@@ -98,7 +98,7 @@ def test_a_replayed_or_altered_frame_is_refused(altered, cause):
 def test_a_secured_libzmq_socket_admits_only_allowed_keys():
     with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
         router.rcvtimeo = PATIENCE_SECONDS * 1000
-        curve.secure_server(router, SERVER_KEYS)
+        authenticator = curve.secure_server(router, SERVER_KEYS)
         port = router.bind_to_random_port("tcp://127.0.0.1")
         for keys, event in (
             (STRANGER, zmq.EVENT_HANDSHAKE_FAILED_AUTH),
@@ -113,6 +113,7 @@ def test_a_secured_libzmq_socket_admits_only_allowed_keys():
                     assert router.recv_multipart()[1] == FRIEND.public.encode()
                 dealer.disable_monitor()
                 dealer.linger = 0
+        authenticator.stop()
 
 
 @pytest.mark.parametrize(

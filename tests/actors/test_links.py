@@ -1,0 +1,156 @@
+"""The links between processes, which are libzmq sockets."""
+
+import asyncio
+import os
+import socket
+import time
+from contextlib import closing, suppress
+
+import msgpack
+import pytest
+import zmq
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from keepwhile.actors.host import runtime
+from keepwhile.actors.host.clock import AwakeClock
+from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.link import frames
+from keepwhile.actors.link.curve import KeyPair
+from keepwhile.actors.link.dialer import Dialer
+from keepwhile.actors.link.pieces import PIECE_BYTES, Joiner, cut
+from keepwhile.actors.link.sockets import open_socket
+from keepwhile.actors.model.flags import FEATURE_FLAGS
+from keepwhile.store.router import Router
+from keepwhile.testing import Broker
+
+PATIENCE_SECONDS = 30
+KEYS = KeyPair(*(key.decode() for key in zmq.curve_keypair()))
+
+
+@pytest.fixture(params=["ipc", "tcp"])
+def bound(request, tmp_path):
+    """A router, and the keys that it takes."""
+    if request.param == "tcp":
+        with closing(Router("tcp://127.0.0.1:*", KEYS)) as router:
+            yield router, KEYS
+        return
+    place = Settings(data_dir=str(tmp_path))
+    with closing(Router(runtime.store_endpoint(place))) as router:
+        yield router, None
+    runtime.forget_broker(place)
+
+
+def next_message(router):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        for message in router.receive():
+            return message
+        router.wait(deadline - time.monotonic())
+    raise TimeoutError
+
+
+def test_plain_pyzmq_peers_talk_to_every_process_of_a_default_broker():
+    with Broker() as broker:
+        endpoint = runtime.store_endpoint(broker.settings)
+        assert endpoint.startswith("ipc://")
+        with open_socket(zmq.DEALER) as dealer:
+            dealer.rcvtimeo = PATIENCE_SECONDS * 1000
+            dealer.connect(endpoint)
+            hello = ["Hello", frames.LINK_VERSION, "scheduler", "test", "1", False]
+            dealer.send(msgpack.packb([*hello, list(FEATURE_FLAGS), 0]))
+            assert msgpack.unpackb(dealer.recv())[:2] == ["Notices", 1]
+        for pid in broker.processes().values():
+            if os.path.isdir(tasks := f"/proc/{pid}/task"):
+                names = [open_text(f"{tasks}/{task}/comm") for task in os.listdir(tasks)]
+                assert any(name.startswith("ZMQbg/IO") for name in names)
+        broker.kill("store-0")
+        with open_socket(zmq.ROUTER) as router:
+            router.rcvtimeo = PATIENCE_SECONDS * 1000
+            router.bind(endpoint)
+            roles = set()
+            while roles != {"gateway", "scheduler"}:
+                frame = msgpack.unpackb(router.recv_multipart()[1])
+                if frame[0] == "Hello":
+                    roles.add(frame[2])
+
+
+def open_text(path):
+    with suppress(FileNotFoundError), open(path) as file:
+        return file.read()
+    return ""
+
+
+def test_messages_of_every_size_cross_both_ways_and_then_the_end_is_reported(bound):
+    router, keys = bound
+    sizes = [[1], [300, 0, 9000], [PIECE_BYTES], [PIECE_BYTES + 1], [5, 3_000_000, 0, 70_000]]
+    messages = [[os.urandom(size) for size in each] for each in sizes]
+
+    async def talk():
+        received = asyncio.Queue()
+        with closing(Dialer(router.endpoint, received.put_nowait, keys)) as dialer:
+            for message in messages:
+                dialer.send(message)
+                address, parts = next_message(router)
+                assert parts == message
+                router.send(address, parts)
+                assert await asyncio.wait_for(received.get(), PATIENCE_SECONDS) == message
+            router.send(address, [b"last words"])
+            router.close()
+            assert await asyncio.wait_for(received.get(), PATIENCE_SECONDS) == [b"last words"]
+            assert await asyncio.wait_for(received.get(), PATIENCE_SECONDS) == []
+
+    asyncio.run(talk())
+
+
+def test_the_store_learns_which_peer_is_lost_without_sending_anything(bound):
+    router, keys = bound
+
+    async def talk():
+        heard = asyncio.Queue()
+        staying, leaving = (Dialer(router.endpoint, heard.put_nowait, keys) for _ in range(2))
+        staying.send([b"staying"])
+        leaving.send([b"leaving"])
+        addresses = {parts[0]: address for address, parts in map(next_message, [router] * 2)}
+        leaving.close()
+        assert next_message(router) == (addresses[b"leaving"], [])
+        router.send(addresses[b"staying"], [b"no probe comes before this"])
+        first = await asyncio.wait_for(heard.get(), PATIENCE_SECONDS)
+        assert first == [b"no probe comes before this"]
+        staying.close()
+
+    asyncio.run(talk())
+
+
+def test_a_peer_without_the_key_is_cut_off_when_it_announces_a_long_frame():
+    with closing(Router("tcp://127.0.0.1:*", KEYS)) as router:
+        port = int(router.endpoint.rpartition(":")[2])
+        # This is less than the time that a handshake may take, which would end it too.
+        with socket.create_connection(("127.0.0.1", port), timeout=8) as stranger:
+            stranger.sendall(b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"CURVE".ljust(52, b"\0"))
+            stranger.sendall(b"\x06" + (2 * PIECE_BYTES).to_bytes(8))
+            with suppress(ConnectionResetError):
+                while stranger.recv(4096):
+                    pass
+        assert not list(router.receive())
+
+
+SIZES = st.sampled_from([0, 1, PIECE_BYTES - 1, PIECE_BYTES, PIECE_BYTES + 1, 3 * PIECE_BYTES])
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.lists(st.lists(SIZES, max_size=4), max_size=4))
+def test_joining_undoes_cutting(shapes):
+    messages = [[b"head", *map(os.urandom, sizes)] for sizes in shapes]
+    pieces = [list(piece) for message in messages for piece in cut(message)]
+    assert all(sum(map(len, piece)) <= PIECE_BYTES for piece in pieces)
+    assert list(filter(None, map(Joiner().add, pieces))) == messages
+
+
+def test_the_stores_clock_skips_a_freeze_and_nothing_else(monkeypatch):
+    readings = iter([100.0, 100.5, 124.5, 124.75])
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "monotonic", lambda: next(readings))
+        clock = AwakeClock()
+        seen = [clock.monotonic() for _ in range(3)]
+    assert seen == [100.5, 101.5, 101.75]
