@@ -2,11 +2,7 @@
 
 import gc
 import json
-import os
-import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,12 +15,14 @@ from keepwhile.actors.host.tuning import tune_interpreter
 from keepwhile.actors.link.curve import read_key_file
 from keepwhile.cli.finding import local_url
 from keepwhile.cli.options import with_settings
-from keepwhile.cli.status import broker_processes
+from keepwhile.cli.progress import progress_bar
+from keepwhile.cli.status import Meter, broker_processes
 from keepwhile.client import AsyncClient, ConnectionLost, Refused
 from keepwhile.client.ledger import ID_BYTES
 from keepwhile.client.load import LoadTest, Plan
 
 _FAULTS = ("lost", "corrupted", "out_of_order", "rejected", "unconfirmed")
+_USAGE = ("name", "role", "pid", "cpu_percent", "rss_bytes")
 
 
 def _count(name: str, default: int, text: str, least: int = 1) -> Callable[[Any], Any]:
@@ -107,15 +105,10 @@ def load(
     except (OSError, ValueError) as error:
         raise click.ClickException(f"cannot use the CURVE keys: {error}") from None
     test = LoadTest(Plan(**plan), make_client)
-    meter = _Meter(None if address else settings)
-    tune_interpreter()
-    gc.freeze()
     try:
-        with _progress_bar(test) as show_progress:
-            uvloop.run(test.run(meter.start, show_progress, meter.stop))
+        report = _run(test, Meter([] if address else broker_processes(settings)))
     except (ConnectionLost, Refused) as error:
         raise click.ClickException(str(error)) from None
-    report = test.report() | {"processes": meter.processes, "load_cpu_percent": meter.own_percent}
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
@@ -124,60 +117,27 @@ def load(
         raise click.ClickException(f"of {report['sent']} messages sent: {', '.join(faults)}")
 
 
-class _Meter:
-    """CPU and memory over the test: of the broker's processes, if they are on this machine."""
+def _run(test: LoadTest, meter: Meter) -> dict[str, Any]:
+    """Returns the test's report, with what the broker's processes and this one used meanwhile."""
+    own, used = psutil.Process(), dict[str, Any]()
 
-    def __init__(self, settings: Settings | None) -> None:
-        self._running = broker_processes(settings) if settings else []
-        self._cpu_before: dict[int, float] = {}
-        self._started = 0.0
-        self.processes: list[dict[str, Any]] = []
-        self.own_percent = 0.0
+    def on_start() -> None:
+        meter.start()
+        own.cpu_percent()
 
-    def start(self) -> None:
-        self._started = time.perf_counter()
-        for pid in (os.getpid(), *(process.pid for process in self._running)):
-            with suppress(psutil.Error):
-                self._cpu_before[pid] = _cpu_seconds(pid)
+    def on_end() -> None:
+        used["processes"] = [{name: row[name] for name in _USAGE} for row in meter.read()]
+        used["load_cpu_percent"] = own.cpu_percent()
 
-    def stop(self) -> None:
-        self.own_percent = self._percent(os.getpid())
-        for process in self._running:
-            with suppress(psutil.Error, KeyError):
-                self.processes.append(
-                    {
-                        "name": process.name,
-                        "role": process.role,
-                        "pid": process.pid,
-                        "cpu_percent": self._percent(process.pid),
-                        "rss_bytes": psutil.Process(process.pid).memory_info().rss,
-                    }
-                )
+    tune_interpreter()
+    gc.freeze()
+    with progress_bar() as show:
 
-    def _percent(self, pid: int) -> float:
-        used = _cpu_seconds(pid) - self._cpu_before[pid]
-        return round(100 * used / (time.perf_counter() - self._started), 1)
+        def on_progress() -> None:
+            show("received", test.ledger.received, test.plan.messages)
 
-
-def _cpu_seconds(pid: int) -> float:
-    times = psutil.Process(pid).cpu_times()
-    return times.user + times.system
-
-
-@contextmanager
-def _progress_bar(test: LoadTest) -> Iterator[Callable[[], None]]:
-    if not sys.stderr.isatty():
-        yield lambda: None
-        return
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=Console(stderr=True), auto_refresh=False, transient=True
-    ) as bar:
-        task = bar.add_task("received", total=test.plan.messages)
-        yield lambda: bar.update(task, completed=test.ledger.received, refresh=True)
+        uvloop.run(test.run(on_start, on_progress, on_end))
+    return test.report() | used
 
 
 def _print_report(report: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ import click
 from keepwhile import __version__
 from keepwhile.actors.host.logs import one_line
 from keepwhile.actors.host.settings import StartupError
+from keepwhile.actors.model.spelling import did_you_mean
 from keepwhile.cli.commands import COMMANDS, SECTIONS
 
 _INTERRUPTED = 130
@@ -44,11 +45,8 @@ class _LazyGroup(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
-            import difflib
-
-            close = difflib.get_close_matches(args[0].lower(), COMMANDS, 1)
-            advice = f"did you mean {close[0]}?" if close else "`keepwhile --help` lists them"
-            ctx.fail(f"unknown command {args[0]!r}; {advice}")
+            hint = did_you_mean(args[0], COMMANDS, quote="") or "; `keepwhile --help` lists them"
+            ctx.fail(f"unknown command {args[0]!r}{hint}")
         return super().resolve_command(ctx, args)
 
 

@@ -31,7 +31,10 @@ def status(settings: Settings, as_json: bool) -> None:
 
     Exits with status 3 if none is running.
     """
-    rows = _measure(broker_processes(settings))
+    meter = Meter(processes := broker_processes(settings))
+    meter.start()
+    time.sleep(_CPU_SAMPLE_SECONDS if processes else 0)
+    rows = meter.read()
     if as_json:
         click.echo(json.dumps({"processes": rows}, indent=2))
     elif rows:
@@ -40,30 +43,37 @@ def status(settings: Settings, as_json: bool) -> None:
         raise NotRunningError(settings)
 
 
-def _measure(processes: list[runtime.RunningProcess]) -> list[dict[str, Any]]:
-    probes = {}
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            probes[process] = psutil.Process(process.pid)
-            probes[process].cpu_percent()
-    if probes:
-        time.sleep(_CPU_SAMPLE_SECONDS)
-    rows = []
-    for process, probe in probes.items():
-        with suppress(psutil.NoSuchProcess):
-            rows.append(
-                {
-                    "name": process.name,
-                    "role": process.role,
-                    "pid": process.pid,
-                    "ready": process.ready,
-                    "build": process.build,
-                    "rss_bytes": probe.memory_info().rss,
-                    "cpu_percent": probe.cpu_percent(),
-                    "uptime_seconds": max(0, int(time.time() - probe.create_time())),
-                }
-            )
-    return rows
+class Meter:
+    """Measures the CPU that processes use between `start` and `read`, and their memory."""
+
+    def __init__(self, processes: list[runtime.RunningProcess]) -> None:
+        self._processes = processes
+        self._probes: dict[runtime.RunningProcess, psutil.Process] = {}
+
+    def start(self) -> None:
+        for process in self._processes:
+            with suppress(psutil.Error):
+                self._probes[process] = psutil.Process(process.pid)
+                self._probes[process].cpu_percent()
+
+    def read(self) -> list[dict[str, Any]]:
+        """Leaves out the processes that have ended."""
+        rows = []
+        for process, probe in self._probes.items():
+            with suppress(psutil.Error):
+                rows.append(
+                    {
+                        "name": process.name,
+                        "role": process.role,
+                        "pid": process.pid,
+                        "ready": process.ready,
+                        "build": process.build,
+                        "rss_bytes": probe.memory_info().rss,
+                        "cpu_percent": probe.cpu_percent(),
+                        "uptime_seconds": max(0, int(time.time() - probe.create_time())),
+                    }
+                )
+        return rows
 
 
 def _print_table(rows: list[dict[str, Any]]) -> None:

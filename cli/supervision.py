@@ -75,19 +75,15 @@ def supervise(
     error_file.unlink(missing_ok=True)
     config = folder / "supervisord.conf"
     config.write_text(_configuration(settings, error_file), encoding="utf-8")
-    options = ServerOptions()
-    options.realize(["-c", str(config)])
-    options.first, options.test = True, False
-    supervisor = Supervisor(options)
-    watcher = _Watcher(settings, supervisor, error_file, on_ready, on_output)
+    supervisor = _Supervisor(settings, config, error_file, on_ready, on_output)
     try:
         supervisor.main()
     except ExitNow:
         pass
     finally:
-        options.close_httpservers()
-    if watcher.failure:
-        raise StartupError(watcher.failure)
+        supervisor.options.close_httpservers()
+    if supervisor.failure:
+        raise StartupError(supervisor.failure)
 
 
 def _configuration(settings: Settings, error_file: Path) -> str:
@@ -104,25 +100,32 @@ def _configuration(settings: Settings, error_file: Path) -> str:
     return "".join(sections)
 
 
-class _Watcher:
-    """Takes a turn in supervisor's loop, by standing in for its poll.
+class _Supervisor(Supervisor):  # type: ignore[misc]
+    """supervisor's loop, which also relays output, reports readiness and explains exits.
 
-    supervisor sleeps a second between turns and through signals, and needs two or three turns
-    to start, replace or stop a process. Here a signal wakes it, and it turns quickly for as long
-    as something is going on.
+    It reaches into supervisor in two places, each for a measured delay.
+
+    - supervisor sleeps a second between turns and through signals, and needs two or three turns
+      to start or stop a process, which adds a second to each. `_poll` wakes on a signal, and
+      turns quickly for as long as something is going on.
+    - It waits a second longer after each early exit, without limit, even for a process that
+      somebody killed. `_unasked_exit` bounds that wait.
     """
 
     def __init__(
         self,
         settings: Settings,
-        supervisor: Any,
+        config: Path,
         error_file: Path,
         on_ready: Callable[[], None],
         on_output: Callable[[bytes], None],
     ) -> None:
+        options = ServerOptions()
+        options.realize(["-c", str(config)])
+        options.first, options.test = True, False
+        super().__init__(options)
         self.failure: str | None = None
         self._settings = settings
-        self._options = supervisor.options
         self._error_file = error_file
         self._on_ready = on_ready
         self._on_output = on_output
@@ -133,19 +136,16 @@ class _Watcher:
         self._signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        self._plain_poll = self._options.poller.poll
-        self._options.poller.poll = self._first_poll
-        self._plain_waitpid = self._options.waitpid
-        self._options.waitpid = self._waitpid
-        self._options.poller.register_readable(self._signals)
+        options.poller.register_readable(self._signals)
+        self._plain_poll, options.poller.poll = options.poller.poll, self._poll
+        self._plain_waitpid, options.waitpid = options.waitpid, self._waitpid
 
-    def _first_poll(self, timeout: float) -> tuple[list[int], list[int]]:
-        # supervisor resets subscriptions and signal handlers just before its loop begins.
+    def runforever(self) -> None:
+        # supervisor resets subscriptions and signal handlers just before it calls this.
         events.subscribe(events.ProcessLogStdoutEvent, self._copy_output)
         # To supervisor a hangup means "restart"; to a program in a terminal it means "stop".
         signal.signal(signal.SIGHUP, signal.SIG_IGN if self._hangup_ignored else self._stop)
-        self._options.poller.poll = self._poll
-        return [], []
+        super().runforever()
 
     def _poll(self, timeout: float) -> tuple[list[int], list[int]]:
         if not self._ready and not self._stopping:
@@ -161,13 +161,13 @@ class _Watcher:
 
     @property
     def _stopping(self) -> bool:
-        return bool(self._options.mood < SupervisorStates.RUNNING)
+        return bool(self.options.mood < SupervisorStates.RUNNING)
 
     def _stop(self, *_: object) -> None:
-        self._options.mood = SupervisorStates.SHUTDOWN
+        self.options.mood = SupervisorStates.SHUTDOWN
 
     def _check_readiness(self) -> None:
-        ours = self._options.pidhistory
+        ours = self.options.pidhistory
         ready = [one for one in running_processes(self._settings) if one.ready and one.pid in ours]
         if len(ready) >= sum(wanted_processes(self._settings).values()):
             self._ready = True
@@ -175,7 +175,7 @@ class _Watcher:
 
     def _waitpid(self) -> tuple[int | None, int | None]:
         pid, status = self._plain_waitpid()
-        process = self._options.pidhistory.get(pid)
+        process = self.options.pidhistory.get(pid)
         if process is not None and process.state != ProcessStates.STOPPING and not self._stopping:
             self._unasked_exit(process, os.waitstatus_to_exitcode(status))
         return pid, status

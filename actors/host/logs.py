@@ -25,8 +25,11 @@ def mask_secrets(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """Make text safe to show: no secrets, line breaks, terminal escapes or direction marks."""
-    text = mask_secrets(text)
+    return printable(mask_secrets(text))
+
+
+def printable(text: str) -> str:
+    """Escape line breaks, terminal escapes and direction marks."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

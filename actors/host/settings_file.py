@@ -3,12 +3,11 @@
 Names, types and limits all come from the `Settings` struct.
 """
 
-import difflib
 import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from msgspec import inspect
 from keepwhile.actors.host.logs import one_line
 from keepwhile.actors.host.settings import Settings, StartupError
 from keepwhile.actors.host.typed_text import NotUtf8, decode_typed_text
+from keepwhile.actors.model.spelling import closest, did_you_mean
 
 ENVIRONMENT_PREFIX = "KEEPWHILE_"
 CONFIG_VARIABLE = "KEEPWHILE_CONFIG"
@@ -86,16 +86,6 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def read_typed_text(path: Path, what: str) -> str:
-    """Read a file that a person saved, whatever its byte order mark and line ends."""
-    try:
-        return decode_typed_text(path.expanduser().read_bytes())
-    except OSError as error:
-        raise _error(str(path), f"cannot read the {what}: {error.strerror}") from None
-    except NotUtf8 as error:
-        raise _error(f"{path}:{error.line}", f"the {what} is not UTF-8; save it as UTF-8") from None
-
-
 def _error(place: str, problem: str) -> StartupError:
     return StartupError(one_line(f"{place}: {problem}"))
 
@@ -104,16 +94,11 @@ def _plain_name(typed: str) -> str:
     return typed.strip().lower().replace("-", "_")
 
 
-def _closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    return next(iter(difflib.get_close_matches(word, list(choices), 1, cutoff)), None)
-
-
 def _unknown(typed_name: str, value: Any) -> str:
     if isinstance(value, dict) and any(_plain_name(key) in _FIELDS for key in value):
         return f"unknown table [{typed_name}]; remove that line, since settings need no table"
-    if close := _closest(_plain_name(typed_name), _FIELDS):
-        return f"unknown setting {typed_name!r}; did you mean {close}?"
-    return f"unknown setting {typed_name!r}; `keepwhile up --help` lists them all"
+    hint = did_you_mean(_plain_name(typed_name), _FIELDS, quote="")
+    return f"unknown setting {typed_name!r}{hint or '; `keepwhile up --help` lists them all'}"
 
 
 def _variable_name(variable: str) -> str:
@@ -127,13 +112,19 @@ def _from_environment(environ: Mapping[str, str]) -> Iterator[_Given]:
         if name in _FIELDS:
             yield variable, name, text
         # Only near misses are mistakes: Kubernetes and users' programs use the prefix too.
-        elif name and (close := _closest(name, _FIELDS, cutoff=0.85)):
+        elif name and (close := closest(name, _FIELDS, cutoff=0.85)):
             meant = ENVIRONMENT_PREFIX + close.upper()
             raise _error(variable, f"unknown setting; did you mean {meant}?")
 
 
 def _from_file(path: Path) -> Iterator[_Given]:
-    text = read_typed_text(path, "config file")
+    try:
+        text = decode_typed_text(path.expanduser().read_bytes())
+    except OSError as error:
+        raise _error(str(path), f"cannot read the config file: {error.strerror}") from None
+    except NotUtf8 as error:
+        problem = "the config file is not UTF-8; save it as UTF-8"
+        raise _error(f"{path}:{error.line}", problem) from None
     seen: set[str] = set()
     for key, value in _parse_toml(path, text).items():
         place = _place_of(path, text, key)
@@ -204,10 +195,8 @@ def _convert(place: str, name: str, value: Any) -> Any:
         problem = f"{name} must be {_describe(kind, units)}"
     if "password" not in name:
         problem += f", not {value!r:.80}"
-    if isinstance(kind, inspect.LiteralType) and (
-        close := _closest(str(value).lower(), map(str, kind.values))
-    ):
-        problem += f"; did you mean {close}?"
+    if isinstance(kind, inspect.LiteralType):
+        problem += did_you_mean(str(value), map(str, kind.values), quote="")
     raise _error(place, problem)
 
 

@@ -1,5 +1,6 @@
 """CURVE keys, and securing libzmq sockets with them. A key is 40 characters of Z85."""
 
+import json
 import logging
 import os
 import stat
@@ -66,9 +67,10 @@ def create_key_file(path: str | os.PathLike[str]) -> str:
 def read_key_file(path: str | os.PathLike[str]) -> KeyPair:
     """Raises OSError or ValueError."""
     with Path(path).expanduser().open("rb") as file:
-        text = file.read(_KEY_FILE_BYTES_MAX).decode("utf-8-sig", errors="replace")
+        data = file.read(_KEY_FILE_BYTES_MAX)
         if os.fstat(file.fileno()).st_mode & stat.S_IROTH:
             log.warning("every user can read the secret key in %s; run chmod 600 on it", path)
+    text = data.decode(json.detect_encoding(data), errors="replace")
     found = [line[7:].strip() for line in text.splitlines() if line.startswith("secret ")]
     if len(found) != 1:
         raise ValueError("expected one line 'secret KEY', as `keepwhile keygen` writes")

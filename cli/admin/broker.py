@@ -9,6 +9,7 @@ import click
 from keepwhile.cli.admin import output
 from keepwhile.cli.admin.api import Api, Exit, Failure, Json, path
 from keepwhile.cli.admin.remote import Subject, named, pairs, remote, secret
+from keepwhile.cli.progress import progress_bar
 
 
 @click.group(cls=Subject)
@@ -37,7 +38,7 @@ def list_jobs(api: Api) -> None:
 @named("name", "jobs")
 def run(api: Api, name: str) -> None:
     """Run a job now, and report what it did."""
-    with output.progress("Running"):
+    with progress_bar("Running"):
         report = api.call("POST", path("jobs", name, "run"))
     topics = output.counted(report["topics"], "topic")
     effects = output.counted(report["effects"], "effect")
@@ -68,7 +69,7 @@ def enable(api: Api, name: str) -> None:
     if name == "all":
         flags = api.get(path("feature-flags"))
         names = [flag["name"] for flag in flags if flag["stability"] != "experimental"]
-    with output.progress("Migrating"):
+    with progress_bar("Migrating"):
         for each in names:
             api.put(path("feature-flags", each, "enable"))
     output.done(api, f"enabled: {', '.join(names)}", {"enabled": names})
@@ -152,7 +153,7 @@ def _definitions_path(api: Api) -> str:
 @click.argument("file", default="-", type=click.Path(dir_okay=False, allow_dash=True))
 def export(api: Api, file: str) -> None:
     """Write the broker's definitions, or those of --vhost, to FILE or standard output."""
-    with output.progress("Exporting"):
+    with progress_bar("Exporting"):
         document = api.get(_definitions_path(api))
     if file == "-":
         output.print_json(document)
@@ -174,7 +175,7 @@ def import_definitions(api: Api, file: BinaryIO, skip_unsupported: bool) -> None
     """Import all of FILE or nothing, into the broker or into --vhost."""
     where, document = _definitions_path(api), file.read()
     try:
-        with output.progress("Importing"):
+        with progress_bar("Importing"):
             report = api.call("POST", where, document, skip_unsupported=skip_unsupported) or {}
     except Failure as failure:
         mistakes, unsupported = (failure.answer.get(key, []) for key in ("mistakes", "unsupported"))

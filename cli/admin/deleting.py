@@ -5,6 +5,7 @@ import click
 from keepwhile.cli.admin import output
 from keepwhile.cli.admin.api import Api, path
 from keepwhile.cli.admin.remote import named, names_of, remote
+from keepwhile.cli.progress import progress_bar
 
 _SUBJECTS = {
     "queue": "topics",
@@ -23,7 +24,7 @@ _force = click.option("--force", is_flag=True, help="Delete a topic even if it i
 def _delete(api: Api, kind: str, name: str, dry_run: bool, force: bool = False) -> None:
     subject = _SUBJECTS[kind]
     where = api.at(subject, name) if subject in ("topics", "exchanges") else path(subject, name)
-    with output.progress("Deleting", kind == "vhost"):
+    with progress_bar("Deleting", kind == "vhost"):
         preview = api.call("DELETE", where, dry_run=dry_run, force=force or None)
     if not dry_run:
         output.done(api, f"{kind} '{name}' {'closed' if kind == 'connection' else 'deleted'}")

@@ -14,6 +14,7 @@ from keepwhile.cli.admin import output
 from keepwhile.cli.admin.api import Api, Exit, Failure, Json
 from keepwhile.cli.admin.remote import Subject, duration_ms, named, pairs, remote, time_ms
 from keepwhile.cli.admin.routing import DEFAULT_EXCHANGE
+from keepwhile.cli.progress import progress_bar
 
 _FETCHED_AT_ONCE = 100
 _POLL_SECONDS = 0.2
@@ -96,7 +97,7 @@ def publish(
     message = {"routing_key": key, "payload_encoding": "base64", "properties": sent}
     nowhere = f"nothing is bound to '{exchange}' for '{key}'" if exchange else f"no queue '{key}'"
     published = 0
-    with output.progress("Publishing", lines and not sys.stdin.isatty()) as advance:
+    with progress_bar("Publishing", lines and not sys.stdin.isatty()) as advance:
         for data in _bodies(body, lines):
             try:
                 answer = api.call(
@@ -108,7 +109,7 @@ def publish(
                 text = f"line {published + 1}: " * lines + failure.message
                 raise Failure(Exit(failure.exit_code), text) from None
             published += 1
-            advance(published, None)
+            advance("Publishing", published, None)
     output.done(api, f"{output.counted(published, 'message')} published", {"published": published})
 
 
@@ -137,7 +138,7 @@ def consume(
     request: Json = {"subscription": subscription}
     request["ackmode"] = "reject_requeue_false" if reject else "ack_requeue_false"
     taken = 0
-    with output.progress("Consuming", wanted > 1 and not sys.stdout.isatty()) as advance:
+    with progress_bar("Consuming", wanted > 1 and not sys.stdout.isatty()) as advance:
         while taken < wanted:
             # Slowly at first, so that little is lost if the reader has gone.
             request["count"] = min(wanted - taken, taken + 1, _FETCHED_AT_ONCE)
@@ -148,7 +149,7 @@ def consume(
                 else:
                     _print_body(message)
                 taken += 1
-                advance(taken, min(wanted, taken + message["message_count"]))
+                advance("Consuming", taken, min(wanted, taken + message["message_count"]))
             if not messages:
                 if not follow:
                     break
@@ -191,7 +192,7 @@ def replay(api: Api, queue: str, count: int | None, to: str | None) -> None:
 
     Exits with status 7 if any had to stay.
     """
-    with output.progress("Replaying"):
+    with progress_bar("Replaying"):
         report = api.call("POST", api.at("queues", queue, "replay"), {"count": count, "to": to})
     homes = ", ".join(f"{moved:,} to '{home}'" for home, moved in report["queues"].items())
     text = f"{output.counted(report['replayed'], 'message')} replayed{homes and f' ({homes})'}"

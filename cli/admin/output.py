@@ -1,27 +1,20 @@
 """Tables for people and JSON for scripts. Nothing that a client named can steer a terminal."""
 
 import json
-import sys
 import time
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
 
+from keepwhile.actors.host.logs import printable
 from keepwhile.cli.admin.api import Api, Json
 
 # A heading, and the field or function that gives its cells.
 Columns = Mapping[str, str | Callable[[Json], Any]]
 
 _COLOURS = {"ACTIVE": "green", "enabled": "green", "FENCED": "red", "CLOSING": "yellow"}
-
-
-def printable(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def say(text: str, err: bool = False) -> None:
@@ -114,27 +107,3 @@ def facts(values: Json) -> None:
     for name, value in values.items():
         if text := _text(value):
             say(f"{name:{widest}}  {text}")
-
-
-@contextmanager
-def progress(doing: str, wanted: bool = True) -> Iterator[Callable[[int, int | None], None]]:
-    """A bar on a terminal's standard error. Give the function what is done, and of how many."""
-    if not wanted or not sys.stderr.isatty():
-        yield lambda _completed, _total: None
-        return
-    from rich import progress as bars
-    from rich.console import Console
-
-    with bars.Progress(
-        bars.TextColumn(doing, markup=False),
-        bars.BarColumn(),
-        bars.TextColumn("{task.fields[count]}"),
-        bars.TimeElapsedColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-    ) as bar:
-        task = bar.add_task(doing, total=None, count="")
-        yield lambda completed, total: bar.update(
-            task, completed=completed, total=total, count=f"{completed:,}"
-        )

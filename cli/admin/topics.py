@@ -9,6 +9,7 @@ from keepwhile.cli.admin import output
 from keepwhile.cli.admin.api import Api, Json
 from keepwhile.cli.admin.deleting import delete_command
 from keepwhile.cli.admin.remote import Subject, duration_ms, named, pair, pairs, remote, time_ms
+from keepwhile.cli.progress import progress_bar
 
 _PAGE_SIZE = 1000
 _STATES = ("ACTIVE", "FENCED", "CLOSING")
@@ -57,11 +58,11 @@ def list_topics(
         query |= {"sort": "messages", "sort_reverse": True}
     first = api.get(api.at("topics"), page=1, **query)
     rows, pages = first["items"], 1 if one_page else first["page_count"]
-    with output.progress("Listing", pages > 1) as advance:
+    with progress_bar("Listing", pages > 1) as advance:
         for page in range(2, pages + 1):
             if limit and not largest and len(rows) >= limit:
                 break
-            advance(len(rows), first["filtered_count"])
+            advance("Listing", len(rows), first["filtered_count"])
             rows += api.get(api.at("topics"), page=page, **query)["items"]
     if largest:
         rows.sort(key=lambda row: -row["messages"])
@@ -161,7 +162,7 @@ def transfer(api: Api, topic: str, to: str) -> None:
 @_topic
 def compact(api: Api, topic: str) -> None:
     """Keep only the newest message of each key."""
-    with output.progress("Compacting"):
+    with progress_bar("Compacting"):
         answer = api.call("POST", api.at("topics", topic, "compact"))
     output.done(api, f"topic '{topic}' compacted", answer)
 
