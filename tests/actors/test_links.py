@@ -7,6 +7,7 @@ import time
 from contextlib import closing, suppress
 
 import msgpack
+import psutil
 import pytest
 import zmq
 from hypothesis import given, settings
@@ -21,6 +22,7 @@ from keepwhile.actors.link.dialer import Dialer
 from keepwhile.actors.link.pieces import PIECE_BYTES, Joiner, cut
 from keepwhile.actors.link.sockets import open_socket
 from keepwhile.actors.model.flags import FEATURE_FLAGS
+from keepwhile.client import Client
 from keepwhile.store.router import Router
 from keepwhile.testing import Broker
 
@@ -154,3 +156,20 @@ def test_the_stores_clock_skips_a_freeze_and_nothing_else(monkeypatch):
         clock = AwakeClock()
         seen = [clock.monotonic() for _ in range(3)]
     assert seen == [100.5, 101.5, 101.75]
+
+
+def test_a_store_frozen_within_a_turn_keeps_its_gateway():
+    with Broker(gateway_silence_seconds=1) as broker, Client(broker.zmq_url) as client:
+        queue, store = client.declare_queue().name, psutil.Process(broker.pid("store-0"))
+        # Work piles up, so that the store is in the middle of it when it is frozen again.
+        store.suspend()
+        answers = [client.submit(queue, [b"x" * 100] * 4000) for _ in range(8)]
+        client.ping()
+        store.resume()
+        time.sleep(0.003)
+        store.suspend()
+        time.sleep(frames.LEASE_SECONDS + 0.6)
+        store.resume()
+        assert all(answer.result(PATIENCE_SECONDS) for answer in answers)
+        assert client.inspect_queue(queue).messages == 32_000
+        assert "evicting" not in broker.logs() and not client.reconnects
