@@ -77,7 +77,7 @@ def search(
         if budget <= 0:
             indexed, (rest, _) = rows[-1]
             key = indexed[1 : _INDEXED_BYTES_MAX + 1] + rest
-            return found if found and found[-1][0] == key else [*found, (key, b"")]
+            return [*found, (key, b"")]
         # Where the leaps are short, reading on is cheaper than starting another read.
         limit = min(max(4 * examined, _SEARCH_ROWS_MIN), _SEARCH_ROWS_MAX)
     return found

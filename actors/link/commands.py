@@ -123,8 +123,8 @@ class WriteCells(Change[None]):
 class ReadCells(Command[list[tuple[bytes, bytes]]]):
     """A page of a node's keyed table, in key order. An empty page is the last.
 
-    With `levels`, it has the keys whose part behind `prefix` matches that MQTT filter. A search
-    that has used up its step ends the page with the key that it reached, and an empty value.
+    With `levels`, it has the keys whose part behind `prefix` matches that MQTT filter. Such a page
+    is the last unless it ends with an empty value, beside the key that the search has reached.
     """
 
     owner: int

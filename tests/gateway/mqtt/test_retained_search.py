@@ -46,8 +46,11 @@ def retain(disk, stored, value=b"value"):
 def steps(disk, owner, levels):
     """For each step, the names that it found and how many rows it read."""
     after, disk.rows_read = None, 0
-    while page := tables.search(disk, owner, PREFIX, after, levels):
+    while True:
+        page = tables.search(disk, owner, PREFIX, after, levels)
         yield [key.removeprefix(PREFIX) for key, value in page if value], disk.rows_read
+        if not page or page[-1][1]:
+            return
         after, disk.rows_read = page[-1][0], 0
 
 
