@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 COMPILED := build/compiled
+# Ahead on the path, the build takes the place of the editable install.
+ON_BUILD := PYTHONPATH=$(abspath $(COMPILED)):$(CURDIR)
 PYTEST := $(BIN)/python -P -m pytest -n auto --dist loadfile
 
 # The install is editable, so without cached bytecode every start would compile the broker.
@@ -14,10 +16,13 @@ DEV := .venv/.dev
 FUZZ := .venv/.fuzz
 endif
 
-.PHONY: run dev test test-long test-compiled test-install lint format typecheck bench chaos cluster-chaos differential fuzz simulation clean
+.PHONY: run compiled dev test test-long test-compiled test-install lint format typecheck bench chaos cluster-chaos differential fuzz simulation clean
 
-run: $(RUNTIME)
-	@exec $(BIN)/keepwhile up $(ARGS)
+run: compiled
+	@PYTHONPATH=$(abspath $(COMPILED)) exec $(BIN)/keepwhile up $(ARGS)
+
+compiled: $(RUNTIME)
+	@$(BIN)/python -m buildtools.refresh $(COMPILED)
 
 dev: $(DEV)
 
@@ -27,10 +32,9 @@ test: $(DEV)
 test-long: $(DEV)
 	$(PYTEST) -m long $(ARGS)
 
-test-compiled: $(COMPILED)
-	@ls $</keepwhile/*.so >/dev/null 2>&1 || \
-		{ rm -r $<; echo "Nothing was compiled. To see why: $(BIN)/pip wheel -v --no-deps ."; exit 1; }
-	PYTHONPATH=$(abspath $<) $(PYTEST) -o pythonpath="$< ." -m "not install and not interpreted" $(ARGS)
+test-compiled: $(DEV) compiled
+	@if cat $(COMPILED)/keepwhile/interpreted.txt 2>/dev/null; then echo; exit 1; fi
+	$(ON_BUILD) $(PYTEST) -o pythonpath="$(COMPILED) ." -m "not install and not interpreted" $(ARGS)
 
 test-install: $(DEV)
 	$(BIN)/python -m pytest -m install tests/system/test_install.py $(ARGS)
@@ -46,14 +50,14 @@ format: $(DEV)
 typecheck: $(DEV)
 	$(BIN)/mypy $(ARGS)
 
-bench: $(COMPILED)
-	PYTHONPATH=$(abspath $<) $(BIN)/python -m bench $(ARGS)
+bench: $(DEV) compiled
+	$(ON_BUILD) $(BIN)/python -P -m bench $(ARGS)
 
-chaos differential: $(COMPILED)
-	PYTHONPATH=$(abspath $<) $(BIN)/python -m tests.system.$@ $(ARGS)
+chaos differential: $(DEV) compiled
+	$(ON_BUILD) $(BIN)/python -P -m tests.system.$@ $(ARGS)
 
-cluster-chaos: $(COMPILED)
-	PYTHONPATH=$(abspath $<) $(BIN)/python -m tests.system.hosts $(ARGS)
+cluster-chaos: $(DEV) compiled
+	$(ON_BUILD) $(BIN)/python -P -m tests.system.hosts $(ARGS)
 
 fuzz simulation: $(DEV)
 	$(BIN)/python -m tests.system.$@ $(ARGS)
@@ -63,15 +67,11 @@ fuzz: $(FUZZ)
 clean:
 	rm -rf .venv build dist *.egg-info
 
-# What `pip install .` gives. Ahead on the path, it takes the place of the editable install.
-$(COMPILED): $(DEV) $(shell find -L keepwhile buildtools -type f -not -name '*.pyc')
-	rm -rf $@ build/lib*
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ .
-
 .venv/.runtime: pyproject.toml setup.py
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Keepwhile needs Python 3.11 or later: try make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e .
+	@echo "Installing the dependencies in .venv."
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check -e .
 	@touch $@
 
 .venv/.dev: .venv/.runtime

@@ -41,23 +41,26 @@ class BuildOnAllCores(build_ext):
         super().build_extensions()
 
 
-def compile_hot_modules(work: Path, destination: Path) -> None:
-    shutil.copytree(ROOT / "keepwhile", work / "keepwhile", dirs_exist_ok=True)
+def compile_marked_modules(package: str, work: Path, destination: Path) -> None:
+    """Compile a package's marked modules into one library. It changes the current folder."""
+    top = package.partition(".")[0]
+    bytecode = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(ROOT / top, work / top, ignore=bytecode, dirs_exist_ok=True)
     os.chdir(work)
-    modules = sorted(Path("keepwhile").rglob("*.py"))
-    paths = [str(path) for path in modules if _MARK in path.read_bytes()]
+    folder = Path(*package.split("."))
+    paths = [str(path) for path in sorted(folder.rglob("*.py")) if _MARK in path.read_bytes()]
     extensions: list[Any] = mypycify(
         [*_MYPY_OPTIONS, *paths],
         opt_level="1",  # Higher levels take far longer to build.
         debug_level="0",
         multi_file=True,
-        group_name="keepwhile.hot",
+        group_name=f"{package}.hot",
     )
     for extension in extensions:
-        extension.include_dirs.append("build/keepwhile")
+        extension.include_dirs.append(f"build/{folder}")
         extension.extra_compile_args.append("-w")  # Else a newer compiler's warning is an error.
     setup(
-        name="keepwhile",
+        name=top,
         packages=[],
         ext_modules=extensions,
         cmdclass={"build_ext": BuildOnAllCores},
@@ -66,4 +69,4 @@ def compile_hot_modules(work: Path, destination: Path) -> None:
 
 
 if __name__ == "__main__":
-    compile_hot_modules(*(Path(argument).resolve() for argument in sys.argv[1:]))
+    compile_marked_modules("keepwhile", *(Path(argument).resolve() for argument in sys.argv[1:]))

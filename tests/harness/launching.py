@@ -15,8 +15,6 @@ from keepwhile.actors.host.settings_file import as_environment
 from keepwhile.testing import Broker
 from tests.harness.support import eventually, unique
 
-ROOT = Path(__file__).parents[2]
-
 
 class Shell:
     """A folder and an environment with free ports, in which nothing runs yet."""

@@ -5,6 +5,11 @@ import hashlib
 import itertools
 import os
 import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+# The top-level folders that make up the package.
+FOLDERS = sorted(path.name for path in (ROOT / "keepwhile").iterdir() if path.is_symlink())
 
 _serials = itertools.count(1)
 

@@ -7,11 +7,11 @@ from contextlib import closing
 
 import pytest
 
-from tests.harness.launching import ROOT, Shell, assert_round_trips, names
+from tests.harness.launching import Shell, assert_round_trips, names
+from tests.harness.support import FOLDERS, ROOT
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(600)]
 
-FOLDERS = ["actors", "cli", "client", "gateway", "scheduler", "store"]
 # It finds the headers, but compiles nothing.
 FAILING_COMPILER = """sh -c 'case "$*" in *" -E "*) exit 0;; esac; exit 1' cc"""
 USERS_TEST = """
@@ -25,15 +25,15 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize(
-    ("source", "compiler", "build"),
+    ("source", "compiler", "reason"),
     [
-        ("wheel", "false", "compiled"),
-        ("git", "false", "interpreted"),
-        ("git", FAILING_COMPILER, "interpreted"),
+        ("wheel", "false", None),
+        ("git", "false", "no C compiler"),
+        ("git", FAILING_COMPILER, "compiling failed"),
     ],
     ids=["compiled wheel", "git without a compiler", "git with a compiler that fails"],
 )
-def test_an_installed_broker_works(source, compiler, build, tmp_path, public_authorities):
+def test_an_installed_broker_works(source, compiler, reason, tmp_path, public_authorities):
     if source == "wheel":
         run("git", "clone", "--quiet", ROOT, tmp_path / "clone")
         run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", tmp_path / "clone")
@@ -58,7 +58,8 @@ def test_an_installed_broker_works(source, compiler, build, tmp_path, public_aut
     with closing(Shell(home, programs)) as shell:
         up = shell.up()
         builds = {name: process["build"] for name, process in shell.status().items()}
-        assert builds == dict.fromkeys(names(1), build)
+        assert builds == dict.fromkeys(names(1), "interpreted" if reason else "compiled")
+        assert shell.log().count(reason or "interpreted") == bool(reason)
         assert_round_trips(shell.connect)
         assert "Unavailable" not in shell.run("--help").stdout
         up.terminate()

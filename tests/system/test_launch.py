@@ -10,8 +10,8 @@ import pytest
 
 from keepwhile.actors.host.build import BUILD
 from keepwhile.actors.link import link
-from tests.harness.launching import ROOT, Shell, assert_round_trips, gone, names, receive, send
-from tests.harness.support import eventually
+from tests.harness.launching import Shell, assert_round_trips, gone, names, receive, send
+from tests.harness.support import ROOT, eventually
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""How the package is built. None of this is installed."""
