@@ -6,7 +6,7 @@ from typing import Literal
 
 from bench.lab import Lab
 
-Unit = Literal["msg/s", "us", "ms", "s", "MB", "KB", "%", "x"]
+Unit = Literal["msg/s", "us", "ms", "s", "MB", "KB", "%"]
 
 
 @dataclass
@@ -27,7 +27,6 @@ Trials = Generator[Sample, None, None]
 class Side:
     label: str
     trials: Callable[[Lab], Trials]
-    fsyncs: bool | None = None  # Before it confirms; None where the workload stores no message.
     slow: bool = False  # A run takes so long that it is repeated only `--slow-runs` times.
 
     @property
@@ -42,14 +41,11 @@ class Line:
     unit: Unit
     ours: Side
     peer: Side | None = None
-    times_better: float | None = None  # The target, as a ratio to the peer.
-    below: float | None = None  # The target, as a bound on our figure.
 
 
 @dataclass(frozen=True)
 class Row:
     name: str
-    section: str
     lines: list[Line]
 
     @property

@@ -1,34 +1,35 @@
-"""Writes the figures into docs/performance.md, between its markers."""
+"""Writes the figures into docs/performance.md and the README, between their markers."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from bench import chart, report
 from bench.errors import BenchError
-from bench.model import Row
 from bench.results import Results
-
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-CHART = PAGE.with_suffix(".svg")
+from bench.rows.catalogue import GROUPS, HEADLINES, ROWS
 
 
-def _replace(page: str, name: str, text: str) -> str:
-    opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
-    before, _, rest = page.partition(opening)
-    _, found, after = rest.partition(closing)
-    if not found:
-        raise BenchError(f"{PAGE} lacks the markers {opening} and {closing}")
-    return f"{before}{opening}\n{text}\n{closing}{after}"
+def _replace(page: Path, parts: dict[str, str]) -> None:
+    text = page.read_text(encoding="utf-8")
+    for name, part in parts.items():
+        opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
+        before, _, rest = text.partition(opening)
+        _, found, after = rest.partition(closing)
+        if not found:
+            raise BenchError(f"{page} lacks the markers {opening} and {closing}")
+        text = f"{before}{opening}\n{part}\n{closing}{after}"
+    page.write_text(text, encoding="utf-8")
 
 
-def write_page(rows: Sequence[Row], results: Results) -> None:
-    outcomes = report.outcomes(rows, results)
-    with_target = [o for o in outcomes if o.line.below or o.line.times_better]
-    score = f"{sum(bool(o.met) for o in with_target)} of {len(with_target)} targets are met."
-    parts = [f"{report.conditions(results)} {score}", f"![Ratios to the peers]({CHART.name})"]
-    for section in dict.fromkeys(row.section for row in rows):
-        members = [row for row in rows if row.section == section]
-        parts += f"### {section}", report.figures_table(members, results)
-    page = _replace(PAGE.read_text(), "figures", "\n\n".join(parts))
-    PAGE.write_text(_replace(page, "details", report.details_table(rows, results)))
-    CHART.write_text(chart.render(outcomes))
+def write_pages(root: Path, results: Results) -> None:
+    everything = report.outcomes(ROWS, results)
+    parts = {"conditions": report.conditions(everything, results)}
+    for name, rows in GROUPS.items():
+        parts[name] = report.figures_table(report.outcomes(rows, results), results)
+    _replace(root / "docs" / "performance.md", parts)
+
+    firsts = [outcome for outcome in everything if outcome.line is outcome.row.lines[0]]
+    (root / "docs" / "performance.svg").write_text(chart.render(firsts), encoding="utf-8")
+
+    headlines = [outcome for outcome in firsts if outcome.row in HEADLINES]
+    table = report.figures_table(headlines, results, without=["Row", "CPU per message"])
+    _replace(root / "README.md", {"figures": f"{table}\n\n{report.conditions(headlines, results)}"})

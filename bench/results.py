@@ -1,4 +1,4 @@
-"""The figures of a run, as they are kept in results.json."""
+"""The figures of each side of each row, as they are kept in results.json."""
 
 from pathlib import Path
 
@@ -15,21 +15,24 @@ class Figure(Struct):
 
 
 class SideResult(Struct, omit_defaults=True):
+    date: str
+    machine: str
+    run_seconds: float
     broker: str = ""
     runs: int = 0
     figures: dict[str, Figure] = {}
-    cpu_us: dict[str, float] = {}
+    cpu_us: dict[str, float] = {}  # For each message, by process.
     note: str = ""
     error: str = ""
 
 
-class RowResult(Struct):
-    machine: str
-    run_seconds: float
-    sides: dict[str, SideResult]
+RowResult = dict[str, SideResult]  # By the side's label.
+Results = dict[str, RowResult]  # By the row's name.
 
 
-Results = dict[str, RowResult]
+def merged(earlier: Results, later: Results) -> Results:
+    """A side that was not run again keeps its earlier figures."""
+    return {name: earlier.get(name, {}) | later.get(name, {}) for name in earlier | later}
 
 
 def load() -> Results:

@@ -1,10 +1,12 @@
 """Runs the sides of a row in turn, and takes medians."""
 
+import datetime
 import os
 import platform
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -38,11 +40,9 @@ def run_row(lab: Lab, sides: Sequence[Side]) -> RowResult:
                 errors[side] = _describe(side, error)
     if errors:
         lab.stop_shared()  # What a failed side left behind must not slow the next row.
-    results = {
-        side.label: SideResult(error=errors[side]) if side in errors else _summarise(samples[side])
-        for side in sides
-    }
-    return RowResult(_machine(), lab.options.seconds, results)
+    blank = partial(SideResult, str(datetime.date.today()), _machine(), lab.options.seconds)
+    failed = {side.label: blank(error=error) for side, error in errors.items()}
+    return failed | {s.label: _summarise(blank, samples[s]) for s in sides if s not in errors}
 
 
 def _describe(side: Side, error: Exception) -> str:
@@ -55,14 +55,14 @@ def _rounded(value: float) -> float:
     return float(f"{value:.4g}")
 
 
-def _summarise(samples: Sequence[Sample]) -> SideResult:
+def _summarise(blank: Callable[..., SideResult], samples: Sequence[Sample]) -> SideResult:
     first = samples[0]
     figures = {}
     for name in first.figures:
         values = [_rounded(sample.figures[name]) for sample in samples]
         figures[name] = Figure(median(values), min(values), max(values))
     cpu_us = {role: _rounded(median(s.cpu_us[role] for s in samples)) for role in first.cpu_us}
-    return SideResult(first.broker, len(samples), figures, cpu_us, first.note)
+    return blank(first.broker, len(samples), figures, cpu_us, first.note)
 
 
 def _machine() -> str:

@@ -16,8 +16,9 @@ from bench.brokers.base import Broker
 from bench.brokers.postgres import Postgres
 from bench.errors import BenchError
 from bench.generator.link import LOOPBACK
+from buildtools.refresh import ROOT
 
-_COMMAND = [sys.executable, "-m", "keepwhile.cli"]
+_COMMAND = [sys.executable, "-P", "-m", "keepwhile"]
 
 
 class Keepwhile(Broker):
@@ -103,7 +104,7 @@ class KeepwhileInterpreted(Keepwhile):
     """The checkout itself, without the compiled build that `make bench` puts ahead of it."""
 
     def _environment(self) -> dict[str, str]:
-        return super()._environment() | {"PYTHONPATH": ""}
+        return super()._environment() | {"PYTHONPATH": str(ROOT)}
 
 
 class KeepwhileOnPostgres(Keepwhile):

@@ -57,6 +57,7 @@ class Mosquitto(Broker):
         config.write_text(
             f"listener {self.ports['mqtt']} {LOOPBACK}\n"
             "allow_anonymous true\n"
+            "set_tcp_nodelay true\n"
             "max_inflight_messages 2000\n"
             "max_queued_messages 100000\n"
             "connection_messages false\n"

@@ -1,156 +1,218 @@
-"""AMQP 1.0: an unsettled durable sender, and a receiver that sends one disposition per message."""
+"""AMQP 1.0: an unsettled sender, and a receiver that sends one disposition per message.
 
-import struct
+A frame:  size (4) | offset of the performative, in words (1) | type (1) | channel (2) |
+          performative | the sections of a message
+"""
+
+# Compiled by mypyc.
+
+from collections.abc import Sequence
+from typing import Final
 from urllib.parse import quote
 
+from librt.strings import BytesWriter, read_i32_be, write_i32_be
+from mypy_extensions import i32, i64
+
 from bench.errors import BenchError
-from bench.generator import amqp10_codec as codec
-from bench.generator.amqp10_codec import FALSE, NULL, TRUE, fixed, frame, string, uint
-from bench.generator.endpoints import Consumer, Delivery, Publisher
+from bench.generator import amqp10_types as types
+from bench.generator.amqp10_types import FALSE, NULL, TRUE, composite, frame, string, symbol, uint
+from bench.generator.contents import Content
+from bench.generator.endpoints import Consumer, Publisher, Template, unexpected
+from bench.generator.ledger import Ledger
 from bench.generator.link import Link
-from bench.generator.messages import STAMP_BYTES, Bodies, Ledger
-from bench.generator.template import STAMP, Template, body, counter, width_of
 
-_OPEN, _BEGIN, _ATTACH, _FLOW, _TRANSFER, _DISPOSITION = range(0x10, 0x16)
-_ACCEPTED, _SOURCE, _TARGET = 0x24, 0x28, 0x29
-_SASL_INIT, _SASL_OUTCOME = 0x41, 0x44
-_HEADER, _PROPERTIES, _DATA = 0x70, 0x73, 0x75
-_SESSION_WINDOW = 2**31 - 1
+_OPEN: Final = 0x10
+_BEGIN: Final = 0x11
+_ATTACH: Final = 0x12
+_FLOW: Final = 0x13
+_TRANSFER: Final = 0x14
+_DISPOSITION: Final = 0x15
+_ACCEPTED: Final = 0x24
+_SOURCE: Final = 0x28
+_TARGET: Final = 0x29
+_SASL_MECHANISMS: Final = 0x40
+_SASL_INIT: Final = 0x41
+_SASL_OUTCOME: Final = 0x44
+_HEADER: Final = 0x70
+_PROPERTIES: Final = 0x73
+_APPLICATION_PROPERTIES: Final = 0x74
+_DATA: Final = 0x75
+_SESSION_WINDOW: Final = 2**31 - 1
+
+# Two frames, cut where a delivery's id goes. It also serves as the delivery's tag.
+_ID: Final = b"<id>"
+_TRANSFER_PARTS: Final = frame(
+    composite(_TRANSFER, uint(0), b"\x70" + _ID, types.binary(_ID), uint(0), FALSE)
+)[4:].split(_ID)
+_TRANSFER_BYTES: Final = 4 + len(_ID.join(_TRANSFER_PARTS))
+_ACCEPT_PARTS: Final = frame(
+    composite(_DISPOSITION, TRUE, b"\x70" + _ID, NULL, TRUE, composite(_ACCEPTED))
+).split(_ID)
 
 
-def _frame_at(data: bytearray, start: int) -> tuple[int, int]:
-    """Where a frame's performative starts and the frame ends; the end is 0 if it is incomplete."""
+def sections(content: Content) -> bytes:
+    ids = [string(content.message_id), NULL, NULL, NULL, NULL, string(content.correlation_id)]
+    fields = [*ids, symbol(content.content_type), symbol(content.content_encoding)]
+    while fields and fields[-1] == NULL:
+        fields.pop()
+    headers: list[bytes] = []
+    for name, value in content.headers.items():
+        if not isinstance(value, list):  # Application properties may only be simple values.
+            headers += [string(name), types.simple(value)]
+    return (
+        composite(_HEADER, TRUE if content.persistent else FALSE)
+        + composite(_PROPERTIES, *fields)
+        + (types.described(_APPLICATION_PROPERTIES, types.mapping(headers)) if headers else b"")
+        + types.described(_DATA, types.binary(content.body))
+    )
+
+
+def _frame_end(data: bytes, start: i64) -> i64:
+    """Where the frame at `start` ends, or 0 if it is incomplete."""
     if len(data) < start + 8:
-        return 0, 0
-    size, offset = struct.unpack_from(">IB", data, start)
-    return start + offset * 4, start + size if start + size <= len(data) else 0
+        return 0
+    end = start + i64(read_i32_be(data, start))
+    return end if end <= len(data) else 0
 
 
-def _unexpected(data: bytes | bytearray) -> BenchError:
-    return BenchError(f"the broker sent {bytes(data[:300])!r}")
-
-
-def _expect(link: Link, code: int | None) -> tuple[bytearray, list[int]]:
-    data = bytearray(link.take(int.from_bytes(link.peek(4), "big")))
+def _expect(link: Link, code: int, field: int) -> int:
+    """Read one frame of this kind, and return a number from it."""
+    data = link.take(int.from_bytes(link.peek(4), "big"))
     start = data[4] * 4
-    if code is not None and codec.descriptor(data, start) != code:
-        raise _unexpected(data)
-    return data, codec.fields(data, start)[0]
+    if types.descriptor(data, start) != code:
+        raise unexpected(data)
+    return types.number_field(data, start, field)
 
 
-def _attach(port: int, queue: str, *, receiver: bool) -> tuple[Link, int, int]:
-    """Return the link, the broker's first transfer id and its first delivery count."""
+def _attach(port: int, queue: str, receives: bool) -> tuple[Link, int, int]:
+    """Return the connection, the broker's first transfer id and its first delivery count."""
     link = Link(port)
     link.send_all(b"AMQP\x03\x01\x00\x00")
     link.take(8)
-    _expect(link, None)
-    link.send_all(frame(fixed(_SASL_INIT, b"\xa3\x05PLAIN", b"\xa0\x0c\0guest\0guest"), kind=1))
-    outcome, starts = _expect(link, _SASL_OUTCOME)
-    if codec.number(outcome, starts[0]):
+    _expect(link, _SASL_MECHANISMS, 1)
+    link.send_all(frame(composite(_SASL_INIT, symbol("PLAIN"), types.binary(b"\0guest\0guest")), 1))
+    if _expect(link, _SASL_OUTCOME, 0):
         raise BenchError("the broker refused the login")
     link.send_all(b"AMQP\x00\x01\x00\x00")
     link.take(8)
-    link.send_all(frame(fixed(_OPEN, string("bench"), NULL, uint(131072))))
-    _expect(link, _OPEN)
+    link.send_all(frame(composite(_OPEN, string("bench"), NULL, uint(131072))))
+    _expect(link, _OPEN, 2)
     window = uint(_SESSION_WINDOW)
-    link.send_all(frame(fixed(_BEGIN, NULL, uint(0), window, window)))
-    begin, starts = _expect(link, _BEGIN)
-    first_transfer = codec.number(begin, starts[1])
-    address = string(f"/queues/{quote(queue, safe='')}")
-    source = fixed(_SOURCE, address if receiver else NULL)
-    target = fixed(_TARGET, NULL if receiver else address)
-    role, unsettled, settle_first = TRUE if receiver else FALSE, b"\x50\x00", b"\x50\x00"
-    head = string("bench"), uint(0), role, unsettled, settle_first
-    link.send_all(frame(fixed(_ATTACH, *head, source, target, NULL, FALSE, uint(0))))
-    attach, starts = _expect(link, _ATTACH)
-    return link, first_transfer, codec.number(attach, starts[9]) if len(starts) > 9 else 0
-
-
-def _template(bodies: Bodies) -> Template:
-    delivery_id = counter(4, 2**32)
-    pieces = [
-        *codec.described(
-            _TRANSFER, b"\x43", b"\x70", delivery_id, b"\xa0\x04", delivery_id, b"\x43", FALSE
-        ),
-        fixed(_HEADER, TRUE),
-        *codec.described(_PROPERTIES, bytes([0xA1, STAMP_BYTES]), STAMP),
-        bytes([0, 0x53, _DATA]),
-        bytes([0xA0, bodies.size]) if bodies.size < 256 else struct.pack(">BI", 0xB0, bodies.size),
-        body(bodies),
-    ]
-    return Template(codec.frame_head(width_of(*pieces)), *pieces)
+    link.send_all(frame(composite(_BEGIN, NULL, uint(0), window, window)))
+    first_transfer = _expect(link, _BEGIN, 1)
+    address = string("/queues/" + quote(queue, safe=""))
+    source = composite(_SOURCE, address if receives else NULL)
+    target = composite(_TARGET, NULL if receives else address)
+    role, unsettled, settle_first = TRUE if receives else FALSE, b"\x50\x00", b"\x50\x00"
+    head = [string("bench"), uint(0), role, unsettled, settle_first]
+    link.send_all(frame(composite(_ATTACH, *head, source, target, NULL, FALSE, uint(0))))
+    return link, first_transfer, _expect(link, _ATTACH, 9)
 
 
 class Amqp10Publisher(Publisher):
-    def __init__(self, port: int, queue: str, bodies: Bodies, window: int) -> None:
-        super().__init__(_attach(port, queue, receiver=False)[0], _template(bodies), window)
-        self._link_limit = 0
-        self._session_limit = 0
+    def __init__(
+        self, link: Link, templates: list[Template], window: int, first: int, stride: int
+    ) -> None:
+        super().__init__(link, templates, window, first, stride)
+        self._link_limit: i64 = 0
+        self._session_limit: i64 = 0
 
-    def room(self) -> int:
+    def room(self) -> i64:
         return min(super().room(), min(self._link_limit, self._session_limit) - self.sent)
 
-    def digest(self) -> None:
-        data = self.link.unread
-        position = 0
-        while True:
-            start, end = _frame_at(data, position)
-            if not end:
-                break
-            if start < end:
-                self._handle(data, start, end)
-            position = end
-        del data[:position]
+    def write_head(self, out: BytesWriter, stamp: bytes, content_bytes: i64) -> None:
+        write_i32_be(out, i32(_TRANSFER_BYTES + content_bytes))
+        out.write(_TRANSFER_PARTS[0])
+        write_i32_be(out, i32(self.sent))
+        out.write(_TRANSFER_PARTS[1])
+        write_i32_be(out, i32(self.sent))
+        out.write(_TRANSFER_PARTS[2])
 
-    def _handle(self, data: bytearray, start: int, end: int) -> None:
-        code, (starts, _) = codec.descriptor(data, start), codec.fields(data, start)
+    def digest(self, data: bytes) -> i64:
+        start: i64 = 0
+        while end := _frame_end(data, start):
+            performative = start + data[start + 4] * 4
+            if performative < end:
+                self._handle(data, performative, end)
+            start = end
+        return start
+
+    def _handle(self, data: bytes, start: i64, end: i64) -> None:
+        code = types.descriptor(data, start)
         if code == _FLOW:
-            values = [codec.number(data, field) for field in starts[:7]]
-            self._session_limit = values[0] + values[1]
-            if len(starts) > 6 and data[starts[4]] != NULL[0]:
-                self._link_limit = values[5] + values[6]
-        elif code == _DISPOSITION and codec.descriptor(data, starts[4]) == _ACCEPTED:
-            first, last = codec.number(data, starts[1]), codec.number(data, starts[2])
-            self.confirmed += max(last - first, 0) + 1
+            self._session_limit = types.number_field(data, start, 0)
+            self._session_limit += types.number_field(data, start, 1)
+            if types.field(data, start, 4):
+                self._link_limit = types.number_field(data, start, 5)
+                self._link_limit += types.number_field(data, start, 6)
+        elif (
+            code == _DISPOSITION
+            and types.descriptor(data, types.field(data, start, 4)) == _ACCEPTED
+        ):
+            first, last = types.number_field(data, start, 1), types.number_field(data, start, 2)
+            self.confirmed += last - first + 1 if last > first else 1
         else:
-            raise _unexpected(data[start:end])
+            raise unexpected(data[start:end])
 
 
 class Amqp10Consumer(Consumer):
-    stamps_outside_body = 1
+    """It renews its credit when half is used."""
 
-    def __init__(self, port: int, queue: str, ledger: Ledger, prefetch: int) -> None:
-        link, self._first_transfer, self._first_delivery = _attach(port, queue, receiver=True)
+    def __init__(
+        self, link: Link, ledger: Ledger, prefetch: int, first_transfer: int, first_delivery: int
+    ) -> None:
         super().__init__(link, ledger)
         self._prefetch = prefetch
-        link.send_all(self.credit())
+        self._first_transfer = first_transfer
+        self._first_delivery = first_delivery
+        self._renew_at: i64 = 0
+        link.send_all(self._credit())
 
-    def credit(self) -> bytes:
-        received, window = self.ledger.received, uint(_SESSION_WINDOW)
-        session = uint(self._first_transfer + received), window, uint(0), window
-        link = uint(0), uint(self._first_delivery + received), uint(self._prefetch)
-        return frame(fixed(_FLOW, *session, *link))
+    def _credit(self) -> bytes:
+        received, window = int(self.received), uint(_SESSION_WINDOW)
+        self._renew_at = received + (self._prefetch + 1) // 2
+        session = [uint(self._first_transfer + received), window, uint(0), window]
+        link = [uint(0), uint(self._first_delivery + received), uint(self._prefetch)]
+        return frame(composite(_FLOW, *session, *link))
 
-    def ack_around(self, token_bytes: int) -> tuple[bytes, bytes]:
-        after = NULL + TRUE + bytes([0, 0x53, _ACCEPTED, 0x45])
-        whole = frame(fixed(_DISPOSITION, TRUE, bytes(token_bytes), NULL, TRUE, after[2:]))
-        return whole[: -token_bytes - len(after)], after
-
-    def parse(self, data: bytearray, start: int) -> tuple[int, Delivery | None]:
-        performative, end = _frame_at(data, start)
+    def take(self, data: bytes, start: i64, answers: BytesWriter) -> i64:
+        end = _frame_end(data, start)
         if not end:
-            return start, None
-        if performative == end or (code := codec.descriptor(data, performative)) == _FLOW:
-            return end, None
-        if code != _TRANSFER:
-            raise _unexpected(data[performative:end])
-        starts, section = codec.fields(data, performative)
-        if len(starts) > 4 and codec.number(data, starts[4]):
+            return start
+        transfer = start + data[start + 4] * 4
+        if transfer == end or types.descriptor(data, transfer) == _FLOW:
+            return end
+        if types.descriptor(data, transfer) != _TRANSFER:
+            raise unexpected(data[transfer:end])
+        if types.number_field(data, transfer, 4):
             raise BenchError("the broker settled a delivery that it was asked to leave unsettled")
-        spans = []
-        while section < end:
-            span = codec.content(data, section)
-            if codec.descriptor(data, section) == _DATA:
-                spans.append(span)
-            section = span[1]
-        return end, Delivery(spans, (starts[1], starts[2]), (codec.content(data, starts[2]),))
+        first_section = section = types.end_of(data, transfer)
+        while section < end and types.descriptor(data, section) != _DATA:
+            section = types.end_of(data, section)
+        if section >= end:
+            raise unexpected(data[transfer:end])
+        value = types.end_of(data, section + 1)
+        body = value + (2 if data[value] == 0xA0 else 5)
+        self.accept(data, first_section, body, types.end_of(data, value))
+        answers.write(_ACCEPT_PARTS[0])
+        write_i32_be(answers, i32(types.number_field(data, transfer, 1)))
+        answers.write(_ACCEPT_PARTS[1])
+        if self.received >= self._renew_at:
+            answers.write(self._credit())
+        return end
+
+
+def publishers(
+    port: int, queues: Sequence[str], contents: Sequence[Content], window: int
+) -> list[Publisher]:
+    """One for each item of `queues`. Its index there is its lane."""
+    templates = [Template(sections(content)) for content in contents]
+    return [
+        Amqp10Publisher(_attach(port, queue, False)[0], templates, window, lane, len(queues))
+        for lane, queue in enumerate(queues)
+    ]
+
+
+def consumer(port: int, queue: str, ledger: Ledger, prefetch: int) -> Consumer:
+    link, first_transfer, first_delivery = _attach(port, queue, True)
+    return Amqp10Consumer(link, ledger, prefetch, first_transfer, first_delivery)

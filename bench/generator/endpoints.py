@@ -1,170 +1,165 @@
 """What every protocol's publisher and consumer share."""
 
-from abc import ABC, abstractmethod
-from bisect import bisect_left
-from typing import NamedTuple
+# Compiled by mypyc.
 
-import numpy as np
+import os
+from collections import deque
+from typing import Final
 
-from bench.errors import VerificationError
+from librt.strings import BytesWriter
+from mypy_extensions import i64
+
+from bench.errors import BenchError
+from bench.generator.contents import STAMP
+from bench.generator.ledger import Ledger, stamp_of
 from bench.generator.link import Link
-from bench.generator.messages import STAMP_BYTES, Ledger, Rows, numbers_from, stamp
-from bench.generator.template import BULK_MESSAGE_BYTES_MAX, BULK_MESSAGES_MIN, Template
 
-Span = tuple[int, int]
+_READ_BYTES: Final = 120_000  # Above 128 KiB, malloc would map new memory for each read.
+_WRITE_BYTES: Final = 120_000
 
 
-class Publisher(ABC):
-    """Sends the numbers `first`, `first + stride`, ... with at most `window` unconfirmed."""
+def unexpected(data: bytes) -> BenchError:
+    return BenchError(f"the broker sent {data[:300]!r}")
 
-    def __init__(
-        self, link: Link, template: Template, window: int, first: int = 0, stride: int = 1
-    ) -> None:
+
+class Template:
+    """Bytes on the wire, cut at each place where a message has its stamp."""
+
+    def __init__(self, wire: bytes) -> None:
+        parts = wire.split(STAMP)
+        self.size: i64 = len(wire)
+        self._first = parts[0]
+        self._rest = parts[1:]
+
+    def write(self, out: BytesWriter, stamp: bytes) -> None:
+        out.write(self._first)
+        for part in self._rest:
+            out.write(stamp)
+            out.write(part)
+
+
+class Endpoint:
+    """A connection that has been set up, and that a `Flow` drives from now on."""
+
+    def __init__(self, link: Link, frame_bytes_min: i64 = 0) -> None:
         self.link = link
-        self.window = window
-        self.sent = 0
-        self.confirmed = 0
-        self._template = template
-        self._first = first
-        self._stride = stride
+        self.descriptor = link.socket.fileno()
+        self.unsent: deque[memoryview] = deque()
+        self.awaits_writability = False
+        # Joining the pieces of a large message after each read would cost quadratic time.
+        self._frame_bytes_min = frame_bytes_min
+        self._pieces: list[bytes] = []
+        self._pieces_bytes: i64 = 0
 
-    def room(self) -> int:
-        return self.window - self.sent + self.confirmed
+    def digest(self, data: bytes) -> i64:
+        """Act on the complete frames that `data` starts with, and return where they end."""
+        raise NotImplementedError
 
-    def publish(self, count: int) -> None:
-        first = self._first + self.sent * self._stride
-        self.link.send(self._template.render(first, count, self._stride))
-        self.sent += count
+    def read(self) -> None:
+        data = os.read(self.descriptor, _READ_BYTES)
+        if not data:
+            raise BenchError("the broker closed the connection")
+        self.feed(data)
 
-    @abstractmethod
-    def digest(self) -> None:
-        """Take the complete answers out of `link.unread`, and raise `confirmed`."""
+    def feed(self, data: bytes) -> None:
+        if self._pieces:
+            self._pieces.append(data)
+            self._pieces_bytes += len(data)
+            if self._pieces_bytes < self._frame_bytes_min:
+                return
+            data = b"".join(self._pieces)
+            self._pieces = []
+        used = self.digest(data)
+        if used < len(data):
+            self._pieces = [data[used:]]
+            self._pieces_bytes = len(data) - used
+
+    def send(self, data: bytes) -> None:
+        """Send what the socket takes now. `flush` sends the rest."""
+        size = 0 if self.unsent else self._write(data)
+        if size < len(data):
+            self.unsent.append(memoryview(data)[size:])
+
+    def flush(self) -> None:
+        while self.unsent:
+            size = self._write(self.unsent[0])
+            if size < len(self.unsent[0]):
+                self.unsent[0] = self.unsent[0][size:]
+                return
+            self.unsent.popleft()
+
+    def _write(self, data: bytes | memoryview) -> int:
+        try:
+            return os.write(self.descriptor, data)
+        except BlockingIOError:
+            return 0
 
 
-class Delivery(NamedTuple):
-    """Where the parts of one delivery lie in the read buffer."""
+class Publisher(Endpoint):
+    """Sends the numbers `first`, `first + stride`, ... with at most `window` unconfirmed.
 
-    body: list[Span]
-    token: Span  # What its acknowledgement must quote.
-    varying: tuple[Span, ...] = ()  # Other bytes that the broker may change in each delivery.
-
-
-class Consumer(ABC):
-    """Checks every delivery, and acknowledges each with a frame of its own.
-
-    The protocol's parser reads one delivery. Those that follow usually differ from it only in known
-    places, so they are rebuilt from it and compared as one buffer. Any that differ elsewhere go to
-    the parser.
+    Its `digest` raises `confirmed`.
     """
 
-    # The bytes before and after the token in an acknowledgement; None where there is none.
-    ack: tuple[bytes, bytes] | None = None
-    # How often a message's stamp must appear outside its body: as its id, in a header, in its key.
-    stamps_outside_body = 0
+    def __init__(
+        self, link: Link, templates: list[Template], window: int, first: int, stride: int
+    ) -> None:
+        super().__init__(link)
+        self.sent: i64 = 0
+        self.confirmed: i64 = 0
+        self.next_number: i64 = first
+        self.is_in_line = False
+        self._templates = templates
+        self._window: i64 = window
+        self._stride: i64 = stride
+
+    def write_head(self, out: BytesWriter, stamp: bytes, content_bytes: i64) -> None:
+        """Write what goes before the content of the next message."""
+        raise NotImplementedError
+
+    def room(self) -> i64:
+        return self._window - self.sent + self.confirmed
+
+    def publish(self, count: i64) -> None:
+        out = BytesWriter()
+        for _ in range(count):
+            stamp = stamp_of(self.next_number)
+            template = self._templates[self.next_number % len(self._templates)]
+            self.write_head(out, stamp, template.size)
+            template.write(out, stamp)
+            self.next_number += self._stride
+            self.sent += 1
+            if len(out) >= _WRITE_BYTES:
+                self.send(out.getvalue())
+                out.truncate(0)
+        if len(out):
+            self.send(out.getvalue())
+
+
+class Consumer(Endpoint):
+    """Checks every delivery, and acknowledges each with a frame of its own."""
 
     def __init__(self, link: Link, ledger: Ledger) -> None:
-        self.link = link
+        super().__init__(link, ledger.expected.body_bytes_min)
         self.ledger = ledger
+        self.received: i64 = 0
 
-    @abstractmethod
-    def parse(self, data: bytearray, start: int) -> tuple[int, Delivery | None]:
-        """Return the end of what begins at `start` (`start` if incomplete), and any delivery."""
+    def take(self, data: bytes, start: i64, answers: BytesWriter) -> i64:
+        """Act on what begins at `start`, and return its end, or `start` if it is incomplete."""
+        raise NotImplementedError
 
-    def ack_around(self, token_bytes: int) -> tuple[bytes, bytes] | None:
-        return self.ack
+    def accept(self, data: bytes, start: i64, body: i64, end: i64) -> None:
+        self.ledger.accept(data, start, body, end)
+        self.received += 1
 
-    def credit(self) -> bytes:
-        """What must follow the acknowledgements for deliveries to go on."""
-        return b""
-
-    def digest(self) -> None:
-        data = self.link.unread
-        acks: list[bytes | bytearray] = []
-        start = 0
+    def digest(self, data: bytes) -> i64:
+        answers = BytesWriter()
+        start: i64 = 0
         while start < len(data):
-            end, delivery = self.parse(data, start)
+            end = self.take(data, start, answers)
             if end == start:
                 break
-            start = self._accept(data, start, end, delivery, acks) if delivery else end
-        del data[:start]
-        if acks:
-            self.link.send(b"".join([*acks, self.credit()]))
-
-    def _accept(
-        self,
-        data: bytearray,
-        start: int,
-        end: int,
-        delivery: Delivery,
-        acks: list[bytes | bytearray],
-    ) -> int:
-        """Check a parsed delivery and any that follow in its shape; return where they end."""
-        spans, (token_start, token_end), _ = delivery
-        if len(spans) == 1:
-            number = self.ledger.accept(data[spans[0][0] : spans[0][1]])
-        else:
-            number = self.ledger.accept(b"".join([data[low:high] for low, high in spans]))
-        if self.stamps_outside_body > data.count(stamp(number), start, spans[0][0]):
-            raise VerificationError(f"corrupt: the properties of message {number} were changed")
-        around = self.ack_around(token_end - token_start)
-        if around:
-            acks += around[0], data[token_start:token_end], around[1]
-
-        width = end - start
-        available = (len(data) - end) // width
-        if available < BULK_MESSAGES_MIN or width > BULK_MESSAGE_BYTES_MAX or len(spans) > 1:
-            return end
-        count = self._count_in_step(data, spans[0][0], width, number, available)
-        if count < BULK_MESSAGES_MIN:
-            return end
-        rows = self._matching_rows(data, start, end, delivery, number, count)
-        self.ledger.advance(number, len(rows))
-        if around and len(rows):
-            acks.append(_acks(*around, rows[:, token_start - start : token_end - start]))
-        return end + len(rows) * width
-
-    def _count_in_step(
-        self, data: bytearray, body_start: int, width: int, number: int, available: int
-    ) -> int:
-        """Guess cheaply how many of the next deliveries continue this lane at this width."""
-
-        def out_of_step(steps: int) -> bool:
-            expected = stamp(number + steps * self.ledger.stride)
-            return not data.startswith(expected, body_start + steps * width)
-
-        if out_of_step(BULK_MESSAGES_MIN):
-            return 0
-        if not out_of_step(available):
-            return available
-        return bisect_left(range(1, available), True, key=out_of_step)
-
-    def _matching_rows(
-        self, data: bytearray, start: int, end: int, delivery: Delivery, number: int, count: int
-    ) -> Rows:
-        """The longest run after `end` that is, byte for byte, what should follow this delivery."""
-        width, stride = end - start, self.ledger.stride
-        rows = np.frombuffer(data, np.uint8, count * width, end).reshape(count, width)
-        sample = data[start:end]
-        wire = sample * count
-        expected = np.frombuffer(wire, np.uint8).reshape(count, width)
-        for low, high in (delivery.token, *delivery.varying):
-            expected[:, low - start : high - start] = rows[:, low - start : high - start]
-        bodies = self.ledger.bodies.many(numbers_from(number + stride, count, stride))
-        body_start = delivery.body[0][0] - start
-        expected[:, body_start : body_start + bodies.shape[1]] = bodies
-        found = 0
-        while (found := sample.find(stamp(number), found, body_start)) >= 0:
-            expected[:, found : found + STAMP_BYTES] = bodies[:, :STAMP_BYTES]
-            found += STAMP_BYTES
-        if data.startswith(wire, end):
-            return rows
-        return rows[: int((rows != expected).any(axis=1).argmax())]
-
-
-def _acks(before: bytes, after: bytes, tokens: Rows) -> bytearray:
-    width: int = tokens.shape[1]
-    wire = bytearray(before + bytes(width) + after) * len(tokens)
-    np.frombuffer(wire, np.uint8).reshape(len(tokens), -1)[:, len(before) : len(before) + width] = (
-        tokens
-    )
-    return wire
+            start = end
+        if len(answers):
+            self.send(answers.getvalue())
+        return start

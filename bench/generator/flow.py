@@ -1,17 +1,22 @@
 """The loop that drives publishers and consumers."""
 
+# Compiled by mypyc.
+
 import math
-import selectors
+import select
 import time
+from collections import deque
 from collections.abc import Sequence
+from typing import Final
 
 from bench.errors import BenchError, VerificationError
-from bench.generator.endpoints import Consumer, Publisher
+from bench.generator.endpoints import Consumer, Endpoint, Publisher
 
-Endpoint = Publisher | Consumer
-
-_SMALL_BATCH = 32
-_GATHER_SECONDS = 0.0005
+_READABLE: Final[int] = select.EPOLLIN
+_WRITABLE: Final[int] = select.EPOLLOUT
+_SMALL_BATCH: Final = 32
+_GATHER_SECONDS: Final = 0.0005
+_ENDLESS: Final = 1 << 60
 
 
 class Flow:
@@ -28,117 +33,148 @@ class Flow:
         *,
         copies: int = 1,
         lead: int = 100_000,
-        gathers: bool = True,
-        patience_seconds: float = 30,
+        gathers: bool = False,
+        patience_seconds: float = 30.0,
     ) -> None:
         self.sent = 0
         self.confirmed = 0
         self.received = 0
         self.copies = copies if consumers else 0
+        self._consumers = list(consumers)
         self._lead = lead
         self._gathers = gathers
-        self._last_batch = 0
         self._patience_seconds = patience_seconds
-        self._endpoints: list[Endpoint] = [*publishers, *consumers]
-        self._may_have_room = dict.fromkeys(publishers)
-        self._writing: set[Endpoint] = set()
-        self._selector = selectors.DefaultSelector()
-        for endpoint in self._endpoints:
+        self._sent_max = 0
+        self._last_batch = 0
+        self._in_line: deque[Publisher] = deque()  # Those that have room, in turn.
+        self._endpoints: dict[int, Endpoint] = {}
+        self._epoll = select.epoll()
+        endpoints: list[Endpoint] = [*publishers, *consumers]
+        for endpoint in endpoints:
             endpoint.link.socket.setblocking(False)
-            self._selector.register(endpoint.link.socket, selectors.EVENT_READ, endpoint)
-            self._digest(endpoint)  # Its set-up may have read ahead.
+            self._endpoints[endpoint.descriptor] = endpoint
+            self._epoll.register(endpoint.descriptor, _READABLE)
+            endpoint.feed(bytes(endpoint.link.unread))  # Its set-up may have read ahead.
+            self._watch_writes(endpoint)
+        self.received = sum([consumer.received for consumer in consumers])
+        for publisher in publishers:
+            self._line_up(publisher)
 
     def __enter__(self) -> "Flow":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._selector.close()
-        for endpoint in self._endpoints:
+        self._epoll.close()
+        for endpoint in self._endpoints.values():
             endpoint.link.close()
 
-    def run(self, *, seconds: float = math.inf, messages: int = 1 << 62) -> int:
+    def run(self, *, seconds: float = math.inf, messages: int = _ENDLESS) -> int:
         """Publish for so long or so many, wait for every confirm and delivery; return the count."""
         before = self.sent
+        self._sent_max = before + messages
         deadline = time.perf_counter() + seconds
-        while self.sent < before + messages and time.perf_counter() < deadline:
-            self._publish(before + messages - self.sent)
-            if self.sent < before + messages:
-                self._turn()
-        self.await_deliveries(self.sent * self.copies)
-        self._await_confirms()
-        if self.received > self.sent * self.copies:
-            raise VerificationError(f"{self.received} deliveries came of {self.sent} messages")
+        while self.sent < self._sent_max and time.perf_counter() < deadline:
+            self._publish()
+            if self.sent < self._sent_max:
+                self._await_events(self.sent * self.copies)
+        self._finish()
         return self.sent - before
 
-    def probe(self) -> float:
-        """Send one message, and return the seconds until it was delivered."""
+    def pace(self, rate: float, messages: int) -> list[float]:
+        """Publish so many a second, from each publisher in turn; return the seconds to arrive."""
+        departures: dict[int, float] = {}
+        arrivals: dict[int, float] = {}
+        for consumer in self._consumers:
+            consumer.ledger.arrivals = arrivals
         started = time.perf_counter()
-        self._publish(1)
-        self.await_deliveries(self.sent * self.copies)
-        elapsed = time.perf_counter() - started
-        self._await_confirms()
-        return elapsed
+        for index in range(messages):
+            while (wait := started + index / rate - time.perf_counter()) > 0:
+                self._turn(wait)
+            while not self._in_line:
+                self._await_events(self.sent * self.copies)
+            departures[self._in_line[0].next_number] = time.perf_counter()
+            self._publish_from(self._in_line.popleft(), 1)
+        self._finish()
+        for consumer in self._consumers:
+            consumer.ledger.arrivals = None
+        return [arrivals[number] - departure for number, departure in departures.items()]
 
     def await_deliveries(self, total: int) -> None:
         while self.received < total:
-            self._turn(total)
+            self._await_events(total)
 
-    def _await_confirms(self) -> None:
+    def _finish(self) -> None:
+        self._sent_max = 0
+        self.await_deliveries(self.sent * self.copies)
         while self.confirmed < self.sent:
-            self._turn()
+            self._await_events(0)
+        if self.received > self.sent * self.copies:
+            raise VerificationError(f"{self.received} deliveries came of {self.sent} messages")
 
-    def _publish(self, allowed: int) -> None:
+    def _line_up(self, publisher: Publisher) -> None:
+        if not publisher.is_in_line and publisher.room() > 0:
+            publisher.is_in_line = True
+            self._in_line.append(publisher)
+
+    def _publish(self) -> None:
+        allowed = self._sent_max - self.sent
         if self.copies:
             allowed = min(allowed, self._lead - self.sent + self.received // self.copies)
-        for publisher in list(self._may_have_room):
+        for _ in range(len(self._in_line)):
             if allowed <= 0:
                 return
-            count = min(publisher.room(), allowed)
-            if count > 0:
-                confirmed = publisher.confirmed
-                publisher.publish(count)
-                self.confirmed += publisher.confirmed - confirmed
-                self.sent += count
-                allowed -= count
-                self._watch_writes(publisher)
-            if publisher.room() <= 0:
-                del self._may_have_room[publisher]
+            allowed -= self._publish_from(self._in_line.popleft(), allowed)
 
-    def _turn(self, deliveries_due: int = 0) -> None:
+    def _publish_from(self, publisher: Publisher, allowed: int) -> int:
+        count = max(0, min(int(publisher.room()), allowed))
+        confirmed = int(publisher.confirmed)
+        publisher.publish(count)
+        self.confirmed += int(publisher.confirmed) - confirmed
+        self.sent += count
+        publisher.is_in_line = False
+        self._line_up(publisher)
+        self._watch_writes(publisher)
+        return count
+
+    def _await_events(self, deliveries_due: int) -> None:
         if self._gathers and 0 < self._last_batch < _SMALL_BATCH:
             time.sleep(_GATHER_SECONDS)
-        before = self.received + self.confirmed
-        events = self._selector.select(self._patience_seconds)
-        if not events:
-            raise self._stalled(deliveries_due or self.sent * self.copies)
-        for key, mask in events:
-            endpoint: Endpoint = key.data
-            if mask & selectors.EVENT_WRITE:
-                endpoint.link.flush()
-            if mask & selectors.EVENT_READ:
-                endpoint.link.read()
-            self._digest(endpoint)
-        self._last_batch = self.received + self.confirmed - before
+        if not self._turn(self._patience_seconds):
+            raise self._stalled(deliveries_due)
 
-    def _digest(self, endpoint: Endpoint) -> None:
+    def _turn(self, seconds: float) -> bool:
+        """Serve the sockets that are ready within so long. Return whether there was any."""
+        before = self.received + self.confirmed
+        events = self._epoll.poll(seconds)
+        for descriptor, mask in events:
+            endpoint = self._endpoints[descriptor]
+            if mask & _WRITABLE:
+                endpoint.flush()
+            if mask != _WRITABLE:
+                self._read(endpoint)
+            self._watch_writes(endpoint)
+        self._last_batch = self.received + self.confirmed - before
+        return bool(events)
+
+    def _read(self, endpoint: Endpoint) -> None:
         if isinstance(endpoint, Consumer):
-            before = endpoint.ledger.received
-            endpoint.digest()
-            self.received += endpoint.ledger.received - before
-        else:
+            before = endpoint.received
+            endpoint.read()
+            self.received += int(endpoint.received - before)
+        elif isinstance(endpoint, Publisher):
             before = endpoint.confirmed
-            endpoint.digest()
+            endpoint.read()
             if endpoint.confirmed > endpoint.sent:
                 raise VerificationError("the broker confirmed more than was published")
-            self.confirmed += endpoint.confirmed - before
-            self._may_have_room[endpoint] = None
-        self._watch_writes(endpoint)
+            self.confirmed += int(endpoint.confirmed - before)
+            self._line_up(endpoint)
+            self._publish()
 
     def _watch_writes(self, endpoint: Endpoint) -> None:
-        if bool(endpoint.link.unsent) != (endpoint in self._writing):
-            self._writing ^= {endpoint}
-            mask = selectors.EVENT_READ | (selectors.EVENT_WRITE if endpoint.link.unsent else 0)
-            self._selector.modify(endpoint.link.socket, mask, endpoint)
+        is_behind = bool(endpoint.unsent)
+        if is_behind != endpoint.awaits_writability:
+            endpoint.awaits_writability = is_behind
+            self._epoll.modify(endpoint.descriptor, _READABLE | (_WRITABLE if is_behind else 0))
 
     def _stalled(self, deliveries_due: int) -> BenchError:
         silence = f"after {self._patience_seconds:g} s of silence"

@@ -1,15 +1,13 @@
-"""One TCP connection: blocking while it is set up, then driven by a `Flow`."""
+"""One blocking TCP connection. After its set-up, an `Endpoint` may take it over."""
 
 import socket
-from collections import deque
 
 from bench.errors import BenchError
 
 LOOPBACK = "127.0.0.1"
 _SETUP_TIMEOUT_SECONDS = 300
 _IP_BIND_ADDRESS_NO_PORT = 24  # Linux's. Python names it from 3.12 on.
-# Shared by all links, so a process must read from one thread only.
-_scratch = memoryview(bytearray(1 << 20))
+_READ_BYTES = 65536
 
 
 class Link:
@@ -18,7 +16,6 @@ class Link:
         self.socket.settimeout(_SETUP_TIMEOUT_SECONDS)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.unread = bytearray()
-        self.unsent: deque[memoryview] = deque()
         try:
             if source:
                 # Else the port is taken from every address, also for a minute after the close.
@@ -31,10 +28,10 @@ class Link:
 
     def read(self) -> None:
         """Add one socket read to `unread`."""
-        size = self.socket.recv_into(_scratch)
-        if not size:
+        data = self.socket.recv(_READ_BYTES)
+        if not data:
             raise BenchError("the broker closed the connection")
-        self.unread += _scratch[:size]
+        self.unread += data
 
     def peek(self, size: int) -> bytes:
         while len(self.unread) < size:
@@ -53,23 +50,6 @@ class Link:
 
     def send_all(self, data: bytes) -> None:
         self.socket.sendall(data)
-
-    def send(self, data: bytes | bytearray) -> None:
-        """Send what the socket takes now; `flush` sends the rest."""
-        self.unsent.append(memoryview(data))
-        if len(self.unsent) == 1:
-            self.flush()
-
-    def flush(self) -> None:
-        while self.unsent:
-            try:
-                size = self.socket.send(self.unsent[0])
-            except BlockingIOError:
-                return
-            if size < len(self.unsent[0]):
-                self.unsent[0] = self.unsent[0][size:]
-                return
-            self.unsent.popleft()
 
     def close(self) -> None:
         self.socket.close()

@@ -1,132 +1,185 @@
-"""MQTT 5 with clean sessions, at QoS 0 or 1."""
+"""MQTT 3.1.1 or 5 with clean sessions, at QoS 0 or 1.
+
+A packet:   type and flags (1) | remaining length (1 to 4, seven bits each) | the rest
+A PUBLISH:  ... | topic's length (2) | topic | packet id (2, at QoS 1) | properties (in 5) | body
+"""
+
+# Compiled by mypyc.
 
 import struct
 from collections.abc import Sequence
+from typing import Final
 
-from bench.errors import BenchError
-from bench.generator.endpoints import Consumer, Delivery, Publisher
+from librt.strings import BytesWriter
+from mypy_extensions import i64
+
+from bench.generator.contents import Content
+from bench.generator.endpoints import Consumer, Publisher, Template, unexpected
+from bench.generator.ledger import Ledger
 from bench.generator.link import Link
-from bench.generator.messages import Bodies, Ledger
-from bench.generator.template import Piece, Template, body, counter, width_of
 
-_CONNECT, _CONNACK, _PUBLISH, _PUBACK, _SUBSCRIBE, _SUBACK = 0x10, 0x20, 0x30, 0x40, 0x82, 0x90
-_RECEIVE_MAXIMUM = 2000
-_PACKET_ID = counter(2, 65535, lowest=1)
-_SHORT_PUBACK = bytes([_PUBACK, 2])
-_CLIENTS_AT_ONCE = 100
+CONNECT: Final = 0x10
+CONNACK: Final = 0x20
+PUBLISH: Final = 0x30
+PUBACK: Final = 0x40
+SUBSCRIBE: Final = 0x82
+SUBACK: Final = 0x90
+_RECEIVE_MAXIMUM: Final = 2000
 
 
-def _head(kind: int, size: int) -> bytes:
-    head = bytearray([kind])
+def _write_length(out: BytesWriter, size: i64) -> None:
     while size > 127:
-        head.append(size & 127 | 128)
+        out.append(size & 127 | 128)
         size >>= 7
-    return bytes([*head, size])
+    out.append(size)
 
 
-def _packet(kind: int, payload: bytes) -> bytes:
-    return _head(kind, len(payload)) + payload
+def packet(kind: int, rest: bytes) -> bytes:
+    out = BytesWriter()
+    out.append(kind)
+    _write_length(out, len(rest))
+    return out.getvalue() + rest
 
 
-def _string(text: bytes) -> bytes:
-    return struct.pack(">H", len(text)) + text
+def string(text: str) -> bytes:
+    return struct.pack(">H", len(text.encode())) + text.encode()
 
 
-def _sized(data: bytearray, start: int) -> tuple[int, int]:
-    """The span of what follows a variable-length size; it ends at 0 if it is incomplete."""
-    size = shift = 0
-    for position in range(start, min(start + 4, len(data))):
-        size |= (data[position] & 127) << shift
+def _sized(data: bytes, start: i64) -> tuple[i64, i64]:
+    """The span of what follows the length at `start`. It ends at 0 if it is incomplete."""
+    size: i64 = 0
+    shift: i64 = 0
+    while start < len(data):
+        byte: i64 = data[start]
+        size |= (byte & 127) << shift
         shift += 7
-        if data[position] < 128:
-            end = position + 1 + size
-            return position + 1, end if end <= len(data) else 0
+        start += 1
+        if byte < 128:
+            return start, start + size if start + size <= len(data) else 0
     return 0, 0
 
 
-def _unexpected(packet: bytes | bytearray) -> BenchError:
-    return BenchError(f"the broker sent the packet {bytes(packet[:200])!r}")
-
-
-def _expect(link: Link, kind: int, reason_at: int) -> None:
-    while not (span := _sized(link.unread, 1))[1]:
+def expect(link: Link, kind: int) -> bytes:
+    """Read one packet of this kind, and return what follows its length."""
+    while not _sized(bytes(link.unread), 1)[1]:
         link.read()
-    packet = link.take(span[1])
-    if packet[0] != kind or packet[span[0] :][reason_at] >= 0x80:
-        raise _unexpected(packet)
-
-
-def _connect(port: int, client_id: str) -> Link:
-    link = Link(port)
-    with_login_and_clean_start, no_keep_alive = 0xC2, 0
-    options = struct.pack(">BBH", 5, with_login_and_clean_start, no_keep_alive)
-    properties = struct.pack(">BBH", 3, 0x21, _RECEIVE_MAXIMUM)
-    names = _string(client_id.encode()) + _string(b"guest") * 2
-    link.send_all(_packet(_CONNECT, _string(b"MQTT") + options + properties + names))
-    return link
-
-
-def subscribe(port: int, name: str, topics: Sequence[bytes], qos: int) -> list[Link]:
-    """Connect one client for each topic."""
-    links: list[Link] = []
-    for start in range(0, len(topics), _CLIENTS_AT_ONCE):
-        share = topics[start : start + _CLIENTS_AT_ONCE]
-        wave = [_connect(port, f"{name}-{start + index}") for index in range(len(share))]
-        for link, topic in zip(wave, share, strict=True):
-            _expect(link, _CONNACK, reason_at=1)
-            link.send_all(_packet(_SUBSCRIBE, b"\0\x01\0" + _string(topic) + bytes([qos])))
-        for link in wave:
-            _expect(link, _SUBACK, reason_at=-1)
-        links += wave
-    return links
+    rest, end = _sized(bytes(link.unread), 1)
+    data = link.take(end)
+    if data[0] != kind:
+        raise unexpected(data)
+    return data[rest:]
 
 
 class MqttPublisher(Publisher):
+    """It uses its topics in turn."""
+
     def __init__(
-        self, port: int, name: str, topic: Sequence[Piece], bodies: Bodies, qos: int, window: int
+        self,
+        link: Link,
+        topics: Sequence[str],
+        qos: int,
+        templates: list[Template],
+        window: int,
+        first: int,
+        stride: int,
     ) -> None:
-        link = _connect(port, f"{name}-publisher")
-        _expect(link, _CONNACK, reason_at=1)
-        pieces = [struct.pack(">H", width_of(*topic)), *topic]
-        pieces += [_PACKET_ID, b"\0", body(bodies)] if qos else [b"\0", body(bodies)]
-        template = Template(_head(_PUBLISH | qos << 1, width_of(*pieces)), *pieces)
-        super().__init__(link, template, window)
-        self._qos = qos
-        self._usual_answers = Template(_SHORT_PUBACK, _PACKET_ID)
+        super().__init__(link, templates, window, first, stride)
+        self._topics = [string(topic) for topic in topics]
+        self._qos: i64 = qos
 
-    def publish(self, count: int) -> None:
-        super().publish(count)
-        if not self._qos:
-            self.confirmed = self.sent
+    def write_head(self, out: BytesWriter, stamp: bytes, content_bytes: i64) -> None:
+        topic = self._topics[self.sent % len(self._topics)]
+        out.append(PUBLISH | self._qos << 1)
+        _write_length(out, len(topic) + 2 * self._qos + content_bytes)
+        out.write(topic)
+        if self._qos:
+            packet_id = self.sent % 65535 + 1
+            out.append(packet_id >> 8)
+            out.append(packet_id & 255)
+        else:
+            self.confirmed += 1
 
-    def digest(self) -> None:
-        data = self.link.unread
-        count = len(data) // 4
-        if count and data.startswith(self._usual_answers.render(self.confirmed, count)):
-            self.confirmed += count
-            del data[: count * 4]
-        start = 0
-        while (span := _sized(data, start + 1))[1]:
-            low, end = span
-            if data[start] != _PUBACK or (end > low + 2 and data[low + 2]):
-                raise _unexpected(data[start:end])
+    def digest(self, data: bytes) -> i64:
+        start: i64 = 0
+        while True:
+            rest, end = _sized(data, start + 1)
+            if not end:
+                return start
+            if data[start] != PUBACK or (end > rest + 2 and data[rest + 2] != 0):
+                raise unexpected(data[start:end])
             self.confirmed += 1
             start = end
-        del data[:start]
 
 
 class MqttConsumer(Consumer):
-    def __init__(self, link: Link, ledger: Ledger, qos: int) -> None:
+    def __init__(self, link: Link, ledger: Ledger, qos: int, has_properties: bool) -> None:
         super().__init__(link, ledger)
-        self._qos = qos
-        self.ack = (_SHORT_PUBACK, b"") if qos else None
+        self._qos: i64 = qos
+        self._has_properties = has_properties
 
-    def parse(self, data: bytearray, start: int) -> tuple[int, Delivery | None]:
-        low, end = _sized(data, start + 1)
+    def take(self, data: bytes, start: i64, answers: BytesWriter) -> i64:
+        topic, end = _sized(data, start + 1)
         if not end:
-            return start, None
-        if data[start] != _PUBLISH | self._qos << 1:
-            raise _unexpected(data[start:end])
-        packet_id = low + 2 + (data[low] << 8 | data[low + 1])
-        properties = packet_id + 2 * self._qos
-        return end, Delivery([(_sized(data, properties)[1], end)], (packet_id, properties))
+            return start
+        if data[start] != PUBLISH | self._qos << 1:
+            raise unexpected(data[start:end])
+        packet_id = topic + 2 + (data[topic] << 8 | data[topic + 1])
+        body = packet_id + 2 * self._qos
+        if self._has_properties:
+            body = _sized(data, body)[1]
+        self.accept(data, start, body, end)
+        if self._qos:
+            answers.append(PUBACK)
+            answers.append(2)
+            answers.append(data[packet_id])
+            answers.append(data[packet_id + 1])
+        return end
+
+
+class MqttClients:
+    """Connects clients one after another, each with an id of its own that starts with `name`."""
+
+    def __init__(self, port: int, name: str, qos: int = 1, version_5: bool = False) -> None:
+        self._port = port
+        self._name = name
+        self._qos = qos
+        self._version_5 = version_5
+        self._no_properties = b"\0" if version_5 else b""
+        self._count = 0
+
+    def connect(self) -> Link:
+        self._count += 1
+        with_login_and_clean_start, no_keep_alive = 0xC2, 0
+        level = 5 if self._version_5 else 4
+        options = struct.pack(">BBH", level, with_login_and_clean_start, no_keep_alive)
+        if self._version_5:
+            options += struct.pack(">BBH", 3, 0x21, _RECEIVE_MAXIMUM)
+        names = string(f"{self._name}-{self._count}") + string("guest") * 2
+        link = Link(self._port)
+        link.send_all(packet(CONNECT, string("MQTT") + options + names))
+        answer = expect(link, CONNACK)
+        if answer[1]:
+            raise unexpected(answer)
+        return link
+
+    def subscribed(self, topic_filter: str) -> Link:
+        link = self.connect()
+        request = b"\0\x01" + self._no_properties + string(topic_filter) + bytes([self._qos])
+        link.send_all(packet(SUBSCRIBE, request))
+        answer = expect(link, SUBACK)
+        if answer[-1] != self._qos:
+            raise unexpected(answer)
+        return link
+
+    def consumer(self, topic_filter: str, ledger: Ledger) -> Consumer:
+        return MqttConsumer(self.subscribed(topic_filter), ledger, self._qos, self._version_5)
+
+    def publishers(
+        self, topics: Sequence[Sequence[str]], contents: Sequence[Content], window: int
+    ) -> list[Publisher]:
+        """One for each list of topics. Its index is its lane."""
+        templates = [Template(self._no_properties + content.body) for content in contents]
+        return [
+            MqttPublisher(self.connect(), own, self._qos, templates, window, lane, len(topics))
+            for lane, own in enumerate(topics)
+        ]

@@ -1,13 +1,19 @@
 """NATS JetStream: acknowledged publishes to a file stream, and one ack per message."""
 
+# Compiled by mypyc.
+
 import json
+from collections.abc import Sequence
 from typing import Any
 
+from librt.strings import BytesWriter
+from mypy_extensions import i64
+
 from bench.errors import BenchError
-from bench.generator.endpoints import Consumer, Delivery, Publisher
+from bench.generator.contents import Content
+from bench.generator.endpoints import Consumer, Publisher, Template, unexpected
+from bench.generator.ledger import Ledger
 from bench.generator.link import Link
-from bench.generator.messages import Bodies, Ledger
-from bench.generator.template import Template, body
 
 
 def _connect(port: int, inbox: str) -> Link:
@@ -33,24 +39,25 @@ def request(port: int, subject: str, payload: dict[str, Any] | None = None) -> N
 
 
 class NatsPublisher(Publisher):
-    def __init__(self, port: int, stream: str, bodies: Bodies, window: int) -> None:
-        head = f"PUB {stream} stored {bodies.size}\r\n".encode()
-        super().__init__(_connect(port, "stored"), Template(head, body(bodies), b"\r\n"), window)
+    def __init__(self, port: int, stream: str, contents: Sequence[Content], window: int) -> None:
+        templates = [Template(b"%d\r\n%b\r\n" % (len(each.body), each.body)) for each in contents]
+        super().__init__(_connect(port, "stored"), templates, window, 0, 1)
+        self._head = f"PUB {stream} stored ".encode()
 
-    def digest(self) -> None:
-        data = self.link.unread
+    def write_head(self, out: BytesWriter, stamp: bytes, content_bytes: i64) -> None:
+        out.write(self._head)
+
+    def digest(self, data: bytes) -> i64:
         end = data.rfind(b"\n") + 1
         if data.find(b'"error"', 0, end) >= 0 or data.find(b"-ERR", 0, end) >= 0:
-            raise BenchError(f"NATS refused a publish: {bytes(data[-300:])!r}")
+            raise BenchError(f"NATS refused a publish: {data[-300:]!r}")
         if data.find(b"PING\r\n", 0, end) >= 0:
-            self.link.send(b"PONG\r\n")
+            self.send(b"PONG\r\n")
         self.confirmed += data.count(b'"seq":', 0, end)
-        del data[:end]
+        return end
 
 
 class NatsConsumer(Consumer):
-    ack = (b"PUB ", b" 0\r\n\r\n")
-
     def __init__(self, port: int, stream: str, ledger: Ledger, prefetch: int) -> None:
         super().__init__(_connect(port, "deliveries"), ledger)
         config = {
@@ -62,20 +69,22 @@ class NatsConsumer(Consumer):
         subject = f"CONSUMER.DURABLE.CREATE.{stream}.bench"
         request(port, subject, {"stream_name": stream, "config": config})
 
-    def parse(self, data: bytearray, start: int) -> tuple[int, Delivery | None]:
-        line_end = data.find(b"\r\n", start)
-        if line_end < 0:
-            return start, None
-        if data.startswith(b"PING", start):
-            self.link.send(b"PONG\r\n")
-            return line_end + 2, None
-        if data.startswith(b"INFO", start):
-            return line_end + 2, None
-        if not data.startswith(b"MSG ", start):
-            raise BenchError(f"NATS sent {bytes(data[start:line_end])!r}")
-        reply_end = data.rindex(b" ", start, line_end)
-        reply_start = data.rindex(b" ", start, reply_end) + 1
-        body_end = line_end + 2 + int(data[reply_end:line_end])
-        if body_end + 2 > len(data):
-            return start, None
-        return body_end + 2, Delivery([(line_end + 2, body_end)], (reply_start, reply_end))
+    def take(self, data: bytes, start: i64, answers: BytesWriter) -> i64:
+        body: i64 = data.find(b"\r\n", start) + 2
+        if body == 1:
+            return start
+        words = data[start:body].split()
+        if words[0] == b"PING":
+            answers.write(b"PONG\r\n")
+        if words[0] in (b"PING", b"INFO"):
+            return body
+        if words[0] != b"MSG":
+            raise unexpected(data[start:body])
+        end = body + int(words[-1])
+        if end + 2 > len(data):
+            return start
+        self.accept(data, start, body, end)
+        answers.write(b"PUB ")
+        answers.write(words[-2])
+        answers.write(b" 0\r\n\r\n")
+        return end + 2

@@ -1,27 +1,43 @@
-"""STOMP 1.2: persistent SENDs with receipts, and one ACK per message."""
+"""STOMP 1.2: SENDs with receipts, and one ACK per message.
 
-import re
+A frame:  command LF | name:value LF ... | LF | body | NUL
+"""
 
-from bench.errors import BenchError
-from bench.generator.endpoints import Consumer, Delivery, Publisher
+# Compiled by mypyc.
+
+from collections.abc import Sequence
+from typing import Final
+
+from librt.strings import BytesWriter
+from mypy_extensions import i64
+
+from bench.generator.contents import Content
+from bench.generator.endpoints import Consumer, Publisher, Template, unexpected
+from bench.generator.ledger import Ledger
 from bench.generator.link import Link
-from bench.generator.messages import Bodies, Ledger
-from bench.generator.template import STAMP, Template, body
 
-_ACK_ID = re.compile(rb"\nack:([^\n]*)")
-_MESSAGE_ID = re.compile(rb"\nmessage-id:([^\n]*)")
-_LENGTH = re.compile(rb"\ncontent-length:(\d+)")
+_LINE_FEED: Final = 10
 
 
-def _unexpected(frame: bytes | bytearray) -> BenchError:
-    return BenchError(f"the broker sent {bytes(frame[:300])!r}")
+def headers_and_body(content: Content) -> bytes:
+    headers: dict[str, object] = {
+        "persistent": "true" if content.persistent else None,
+        "content-length": len(content.body),
+        "amqp-message-id": content.message_id,
+        "correlation-id": content.correlation_id,
+        "content-type": content.content_type,
+        "content-encoding": content.content_encoding,
+        **content.headers,
+    }
+    lines = [f"{name}:{value}\n" for name, value in headers.items() if isinstance(value, str | int)]
+    return "".join(lines).encode() + b"\n" + content.body + b"\0"
 
 
 def _call(link: Link, request: str, answer: bytes) -> None:
     link.send_all(request.encode() + b"\n\n\0")
     frame = link.take_through(b"\0").lstrip(b"\n")
     if not frame.startswith(answer):
-        raise _unexpected(frame)
+        raise unexpected(frame)
 
 
 def _connect(port: int) -> Link:
@@ -31,48 +47,72 @@ def _connect(port: int) -> Link:
     return link
 
 
-class StompPublisher(Publisher):
-    def __init__(self, port: int, queue: str, bodies: Bodies, window: int) -> None:
-        head = f"SEND\ndestination:/amq/queue/{queue}\npersistent:true\n"
-        head += f"content-length:{bodies.size}\namqp-message-id:"
-        template = Template(
-            head.encode(), STAMP, b"\nreceipt:", STAMP, b"\n\n", body(bodies), b"\0"
-        )
-        super().__init__(_connect(port), template, window)
+def _header(data: bytes, start: i64, end: i64, opening: bytes) -> bytes:
+    found: i64 = data.find(opening, start, end)
+    if found < 0:
+        raise unexpected(data[start:])
+    found += len(opening)
+    return data[found : data.find(b"\n", found)]
 
-    def digest(self) -> None:
-        data = self.link.unread
+
+class StompPublisher(Publisher):
+    def __init__(
+        self,
+        link: Link,
+        queue: str,
+        templates: list[Template],
+        window: int,
+        first: int,
+        stride: int,
+    ) -> None:
+        super().__init__(link, templates, window, first, stride)
+        self._head = f"SEND\ndestination:/amq/queue/{queue}\nreceipt:".encode()
+
+    def write_head(self, out: BytesWriter, stamp: bytes, content_bytes: i64) -> None:
+        out.write(self._head)
+        out.write(b"%x\n" % self.sent)
+
+    def digest(self, data: bytes) -> i64:
         end = data.rfind(b"\0") + 1
         receipts = data.count(b"RECEIPT\n", 0, end)
         if receipts != data.count(b"\0", 0, end):
-            raise _unexpected(data[max(data.find(b"ERROR"), 0) :])
+            raise unexpected(data[max(data.find(b"ERROR"), 0) :])
         self.confirmed += receipts
-        del data[:end]
+        return end
 
 
 class StompConsumer(Consumer):
-    ack = (b"ACK\nid:", b"\n\n\0")
-    stamps_outside_body = 1
+    def take(self, data: bytes, start: i64, answers: BytesWriter) -> i64:
+        if data[start] == _LINE_FEED:
+            return start + 1
+        body: i64 = data.find(b"\n\n", start) + 2
+        if body == 1:
+            return start
+        if not data.startswith(b"MESSAGE\n", start):
+            raise unexpected(data[start:])
+        end = body + int(_header(data, start, body, b"\ncontent-length:"))
+        if end >= len(data):
+            return start
+        self.accept(data, start, body, end)
+        answers.write(b"ACK\nid:")
+        answers.write(_header(data, start, body, b"\nack:"))
+        answers.write(b"\n\n\0")
+        return end + 1
 
-    def __init__(self, port: int, queue: str, ledger: Ledger, prefetch: int) -> None:
-        super().__init__(_connect(port), ledger)
-        request = f"SUBSCRIBE\nid:0\ndestination:/amq/queue/{queue}\nack:client-individual\n"
-        _call(self.link, request + f"prefetch-count:{prefetch}\nreceipt:0", b"RECEIPT")
 
-    def parse(self, data: bytearray, start: int) -> tuple[int, Delivery | None]:
-        if data[start] == ord("\n"):
-            return start + 1, None
-        body_start = data.find(b"\n\n", start) + 2
-        if body_start == 1:
-            return start, None
-        ack = _ACK_ID.search(data, start, body_start)
-        message_id = _MESSAGE_ID.search(data, start, body_start)
-        length = _LENGTH.search(data, start, body_start)
-        if not (data.startswith(b"MESSAGE\n", start) and ack and message_id and length):
-            raise _unexpected(data[start:])
-        body_end = body_start + int(length[1])
-        if body_end >= len(data):
-            return start, None
-        # A line end after the frame counts as part of it, so that equal frames lie at equal steps.
-        end = body_end + (2 if data.startswith(b"\0\n", body_end) else 1)
-        return end, Delivery([(body_start, body_end)], ack.span(1), (message_id.span(1),))
+def publishers(
+    port: int, queues: Sequence[str], contents: Sequence[Content], window: int
+) -> list[Publisher]:
+    """One for each item of `queues`. Its index there is its lane."""
+    templates = [Template(headers_and_body(content)) for content in contents]
+    return [
+        StompPublisher(_connect(port), queue, templates, window, lane, len(queues))
+        for lane, queue in enumerate(queues)
+    ]
+
+
+def consumer(port: int, queue: str, ledger: Ledger, prefetch: int) -> Consumer:
+    link = _connect(port)
+    request = f"SUBSCRIBE\nid:0\ndestination:/amq/queue/{queue}\nack:client-individual\n"
+    _call(link, request + f"prefetch-count:{prefetch}\nreceipt:0", b"RECEIPT")
+    return StompConsumer(link, ledger)

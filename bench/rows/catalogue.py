@@ -1,4 +1,4 @@
-"""Every row, with its peers and its targets."""
+"""Every row, with its peers, in the order of the page."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,230 +9,200 @@ from bench.brokers.peers import Mosquitto, RabbitMQ
 from bench.lab import Lab
 from bench.model import Line, Row, Side, Trials
 from bench.rows import footprint, mqtt, native, queues, storm
-from bench.rows.queues import Workload, pairs
-from bench.rows.timing import latencies, rates_and_ceiling
+from bench.rows.queues import AMQP091, AMQP10, STOMP, Crowd, Workload, pairs
+from bench.rows.timing import latencies
 
-_QUEUES, _MQTT, _GATEWAYS = "Queues", "MQTT", "Gateways"
-_BUILDS, _CLEAN_UP, _FOOTPRINT = "Compiled and interpreted", "Clean-up", "Footprint"
-_FLAG_OFF = {"feature_flags": ""}
+_EVENTS = Workload(Crowd(publishers=4, window=200, consumers=4, prefetch=200), queues=4)
+_TASKS = Workload(Crowd(publishers=50, window=1, consumers=40, prefetch=4), queues=4)
+_WORKERS = Workload(Crowd(publishers=1, window=200, consumers=100, prefetch=1))
+_TENANTS = Workload(Crowd(publishers=500, window=1, consumers=500, prefetch=10), queues=500)
+_TRICKLE = Workload(Crowd(publishers=10, window=10, consumers=2, prefetch=10), measure=latencies)
 
 
-def _keepwhile(workload: Workload, fsyncs: bool = True) -> Side:
-    return Side("Keepwhile", partial(workload.on_shared, Keepwhile, "classic"), fsyncs)
+def _keepwhile(workload: Workload) -> Side:
+    return Side("Keepwhile", partial(workload.on_shared, Keepwhile, "classic"))
 
 
 def _rabbitmq(workload: Workload, queue_type: str) -> Side:
-    trials = partial(workload.on_shared, RabbitMQ, queue_type)
-    return Side(f"RabbitMQ {queue_type}", trials, fsyncs=queue_type == "quorum")
+    return Side(f"RabbitMQ {queue_type}", partial(workload.on_shared, RabbitMQ, queue_type))
 
 
-def _rate(title: str, ours: Side, peer: Side | None = None, target: float | None = None) -> Line:
-    return Line(title, "rate", "msg/s", ours, peer, target)
+def _rate(title: str, ours: Side, peer: Side | None = None) -> Line:
+    return Line(title, "rate", "msg/s", ours, peer)
 
 
-def _rate_row(name: str, title: str, workload: Workload, target: float, *queue_types: str) -> Row:
+def _rate_row(name: str, title: str, workload: Workload, *queue_types: str) -> Row:
     ours = _keepwhile(workload)
-    lines = [_rate(title, ours, _rabbitmq(workload, kind), target) for kind in queue_types]
-    return Row(name, _QUEUES, lines)
+    peers = [_rabbitmq(workload, kind) for kind in queue_types or ["classic"]]
+    return Row(name, [_rate(title, ours, peer) for peer in peers])
 
 
-def _latency_row(name: str, persistent: bool, queue_type: str, target: float) -> Row:
-    workload = Workload(pairs(window=1, persistent=persistent), measure=latencies)
-    ours, peer = _keepwhile(workload, persistent), _rabbitmq(workload, queue_type)
-    kind = "persistent" if persistent else "transient"
-    median = Line(f"Median latency at a low rate, {kind}", "median", "us", ours, peer, target)
-    return Row(name, _QUEUES, [median, Line("Its 99th percentile", "p99", "us", ours, peer)])
+def _latency_row(name: str, title: str, workload: Workload, queue_type: str) -> Row:
+    ours, peer = _keepwhile(workload), _rabbitmq(workload, queue_type)
+    median = Line(title, "median", "us", ours, peer)
+    return Row(name, [median, Line("Its 99th percentile", "p99", "us", ours, peer)])
 
 
-def _native_row() -> Row:
-    ours = Side("Keepwhile", native.keepwhile_load, fsyncs=True)
-    peer = Side("NATS JetStream", native.jetstream, fsyncs=False)
-    return Row("native", _QUEUES, [_rate("100 B, each on its own protocol", ours, peer, 4)])
+def _mqtt_sides(trials: Callable[[type[Broker], Lab], Trials], slow: bool = False) -> list[Side]:
+    return [Side(kind.name, partial(trials, kind), slow) for kind in (Keepwhile, Mosquitto)]
 
 
-def _topic_row() -> Row:
-    workload = Workload(queues.topic_exchange, queues=10)
+def _mqtt_row(name: str, title: str, trials: Callable[[type[Broker], Lab], Trials]) -> Row:
+    return Row(name, [_rate(title, *_mqtt_sides(trials))])
+
+
+def _everyday_rows() -> list[Row]:
+    connecting = "Connecting and subscribing those 4,000, one after another"
+    return [
+        _rate_row("events", "Services that stream events", _EVENTS),
+        _rate_row("tasks", "Web processes that feed a task queue", _TASKS),
+        _rate_row("workers", "100 workers that take one job at a time", _WORKERS),
+        _rate_row("tenants", "A queue for each of 500 customers", _TENANTS),
+        _mqtt_row("fleet-in", "2,000 MQTT sensors that report", partial(mqtt.fleet, 4)),
+        _mqtt_row("fleet-pairs", "2,000 sensors with a listener each", partial(mqtt.fleet, 2000)),
+        Row("connecting", [Line(connecting, "connect", "s", *_mqtt_sides(mqtt.connecting))]),
+        _latency_row("trickle", "Median latency of a quiet broker", _TRICKLE, "quorum"),
+    ]
+
+
+def _protocol_rows() -> list[Row]:
+    crowd = partial(Crowd, 20, 20, 8, 100)
+    rows = [
+        ("amqp10", "AMQP 1.0", crowd(AMQP10, AMQP10)),
+        ("stomp", "STOMP", crowd(STOMP, STOMP)),
+        ("amqp091-to-amqp10", "From AMQP 0-9-1 to AMQP 1.0", crowd(AMQP091, AMQP10)),
+        ("stomp-to-amqp091", "From STOMP to AMQP 0-9-1", crowd(STOMP, AMQP091)),
+    ]
+    devices = Workload(crowd().from_devices, queues=4)
+    return [
+        *(_rate_row(name, title, Workload(wire, queues=4)) for name, title, wire in rows),
+        _rate_row("mqtt-to-amqp091", "From MQTT to AMQP 0-9-1", devices),
+    ]
+
+
+def _uniform_rows() -> list[Row]:
+    own = Side("Keepwhile", native.keepwhile_load), Side("NATS JetStream", native.jetstream)
+    small, topic = Workload(pairs()), Workload(queues.topic_exchange, queues=10)
+    postgres = Side("Keepwhile", partial(small.on_fresh, KeepwhileOnPostgres, "classic"))
     # Brokers of their own, which are killed: RabbitMQ is slow to delete the bindings.
-    ours = Side("Keepwhile", partial(workload.on_fresh, Keepwhile, "classic"), fsyncs=True)
-    peer = Side("RabbitMQ classic", partial(workload.on_fresh, RabbitMQ, "classic"), fsyncs=False)
-    return Row("topic", _QUEUES, [_rate("Topic exchange, 10,000 bindings", ours, peer, 4)])
-
-
-def _postgres_row() -> Row:
-    workload = Workload(pairs())
-    ours = Side("Keepwhile", partial(workload.on_fresh, KeepwhileOnPostgres, "classic"), True)
-    line = _rate("100 B, stored in PostgreSQL", ours, _rabbitmq(workload, "quorum"), 3)
-    return Row("postgres", _QUEUES, [line])
-
-
-def _backlog_row() -> Row:
-    ours = Side("Keepwhile", footprint.backlog, fsyncs=True)
-    peer = Side("RabbitMQ classic", footprint.peer_backlog, fsyncs=False, slow=True)
-    lines = [
-        _rate("Draining a backlog of 5 million", ours, peer, 10),
-        Line("The store's peak memory with that backlog", "memory", "MB", ours, below=200),
-        Line("From a restart with it to the first delivery", "first_delivery", "s", ours, below=2),
-    ]
-    return Row("backlog", _QUEUES, lines)
-
-
-def _mqtt_sides(
-    trials: Callable[[type[Broker], Lab], Trials], slow: bool = False
-) -> tuple[Side, Side, Side]:
-    return (
-        Side("Keepwhile", partial(trials, Keepwhile), fsyncs=False, slow=slow),
-        Side("Mosquitto", partial(trials, Mosquitto), fsyncs=False, slow=slow),
-        Side("RabbitMQ", partial(trials, RabbitMQ), fsyncs=False, slow=slow),
+    routers = (
+        Side("Keepwhile", partial(topic.on_fresh, Keepwhile, "classic")),
+        Side("RabbitMQ classic", partial(topic.on_fresh, RabbitMQ, "classic")),
     )
-
-
-def _mqtt_row(
-    name: str, title: str, trials: Callable[[type[Broker], Lab], Trials], target: float | None
-) -> Row:
-    ours, mosquitto, rabbitmq = _mqtt_sides(trials)
-    return Row(name, _MQTT, [_rate(title, ours, mosquitto, target), _rate(title, ours, rabbitmq)])
-
-
-def _mqtt_connections_row() -> Row:
-    ours, *peers = _mqtt_sides(mqtt.many_connections, slow=True)
-    memory = "Memory for each idle connection"
-    lines = [
-        *(_rate("MQTT QoS 1 to 10,000 connections, a topic each", ours, peer) for peer in peers),
-        *(Line("Connecting and subscribing them", "connect", "s", ours, peer) for peer in peers),
-        Line(memory, "memory", "KB", ours, peers[0], below=30),
-        Line(memory, "memory", "KB", ours, peers[1]),
+    transient = Workload(pairs(window=1, persistent=False), measure=latencies)
+    return [
+        _rate_row("100b", "One stream of uniform 100-byte messages", small, "classic", "quorum"),
+        _rate_row("1kb", "1 KB", Workload(pairs(1024))),
+        _rate_row("16kb", "16 KB, 200 in flight", Workload(pairs(16 * 1024, 200)), "quorum"),
+        _rate_row("1mb", "1 MB, 8 in flight", Workload(pairs(1024 * 1024, 8)), "quorum"),
+        _rate_row("one-in-flight", "One message in flight", Workload(pairs(window=1)), "quorum"),
+        _latency_row("latency-transient", "Median latency, transient", transient, "classic"),
+        Row("topic", [_rate("Topic exchange, 10,000 bindings", *routers)]),
+        _rate_row("fan-out", "Fan-out to 100 queues", Workload(queues.fan_out, 100)),
+        Row("postgres", [_rate("Stored in PostgreSQL", postgres, _rabbitmq(small, "quorum"))]),
+        Row("native", [_rate("Each broker's own protocol", *own)]),
+        _mqtt_row("mqtt-qos1", "MQTT QoS 1, one to one", partial(mqtt.one_to_one, 1)),
+        _mqtt_row("mqtt-qos0", "MQTT QoS 0, one to one", partial(mqtt.one_to_one, 0)),
+        _mqtt_row("mqtt-fan-out", "MQTT QoS 0, one to 1,000", mqtt.fan_out),
     ]
-    return Row("mqtt-connections", _MQTT, lines)
 
 
-def _gateways_row() -> Row:
-    workload = Workload(pairs(window=500), queues=8, measure=rates_and_ceiling)
-    lines = []
-    for count, title in ((1, "1 gateway"), (2, "2 gateways"), (4, "4 gateways")):
-        trials = partial(workload.on_fresh, partial(Keepwhile, gateways=str(count)), "classic")
-        side = Side(f"Keepwhile, {title}", trials, fsyncs=True)
-        lines += [
-            _rate(f"{title}: rate through 8 queues", side),
-            Line(f"{title}: the store's share of the CPU time", "store_share", "%", side),
-            Line(f"{title}: projected ceiling of one store", "ceiling", "msg/s", side),
-        ]
-    return Row("gateways", _GATEWAYS, lines)
-
-
-def _builds_row(name: str, title: str, workload: Workload) -> Row:
-    trials = partial(workload.on_fresh, KeepwhileInterpreted, "classic")
-    interpreted = Side("Keepwhile, interpreted", trials, fsyncs=True)
-    return Row(name, _BUILDS, [_rate(title, _keepwhile(workload), interpreted)])
+def _builds_row() -> Row:
+    interpreted = partial(_TASKS.on_fresh, KeepwhileInterpreted, "classic")
+    sides = _keepwhile(_TASKS), Side("Keepwhile, interpreted", interpreted)
+    return Row("interpreted", [_rate("Web processes that feed a task queue", *sides)])
 
 
 def _flag_sides(
     trials: Callable[[Callable[[], Keepwhile], Lab], Trials], slow: bool = False, **settings: str
-) -> dict[str, Side]:
+) -> list[Side]:
     makers = {
-        "flag on": partial(Keepwhile, **settings),
-        "flag off": partial(Keepwhile, **settings, **_FLAG_OFF),
+        "on": partial(Keepwhile, **settings),
+        "off": partial(Keepwhile, **settings, feature_flags=""),
     }
-    return {
-        flag: Side(f"Keepwhile, {flag}", partial(trials, make), slow=slow)
-        for flag, make in makers.items()
-    }
-
-
-def _storm_row(name: str, count: int, target: float, bystander_ms_max: float | None) -> Row:
-    trials = partial(storm.storms, count)
-    peer = Side("RabbitMQ", partial(trials, RabbitMQ), slow=count > 2000)
-    lines = []
-    for flag, ours in _flag_sides(trials).items():
-        worst = f"A bystander's worst latency meanwhile, {flag}"
-        lines += [
-            Line(f"{count:,} queues vanish, {flag}", "clean_up", "s", ours, peer, target),
-            Line(worst, "bystander", "ms", ours, peer, below=bystander_ms_max),
-            Line(f"Setting up {count:,} queues, {flag}", "set_up", "s", ours, peer, 3),
-        ]
-    return Row(name, _CLEAN_UP, lines)
-
-
-def _growth_row() -> Row:
-    lines = []
-    for flag, ours in _flag_sides(storm.growth, slow=True, gateways="2").items():
-        lines += [
-            Line(f"100,000 queues vanish from 2 gateways, {flag}", "clean_up", "s", ours),
-            Line(f"That time over the time for 10,000, {flag}", "growth", "x", ours, below=12),
-        ]
-    return Row("storm-100k", _CLEAN_UP, lines)
-
-
-def _bindings_row() -> Row:
-    lines = [
-        Line(f"Deleting a queue with 100,000 bindings, {flag}", "delete", "s", ours, below=2)
-        for flag, ours in _flag_sides(storm.many_bindings, slow=True).items()
+    return [
+        Side(f"Keepwhile, flag {state}", partial(trials, make), slow)
+        for state, make in makers.items()
     ]
-    return Row("bindings", _CLEAN_UP, lines)
+
+
+def _storm_row(name: str, count: int) -> Row:
+    on, off = _flag_sides(partial(storm.storms_on_fresh, count))
+    peer = Side("RabbitMQ", partial(storm.storms_on_shared, count, RabbitMQ), slow=count > 2000)
+    lines = [
+        Line(f"Cleaning up {count:,} exclusive queues", "clean_up", "s", on, peer),
+        Line("The same with the flag off", "clean_up", "s", off, peer),
+        Line("A bystander's worst latency meanwhile", "bystander", "ms", on, peer),
+        Line("Setting those queues up", "set_up", "s", on, peer),
+    ]
+    return Row(name, lines)
+
+
+def _clean_up_rows() -> list[Row]:
+    def with_and_without_flag(title: str, figure: str, on: Side, off: Side) -> list[Line]:
+        return [Line(title, figure, "s", on), Line("The same with the flag off", figure, "s", off)]
+
+    crowds = _flag_sides(partial(storm.storms_on_fresh, 100_000), slow=True, gateways="2")
+    bindings = _flag_sides(storm.many_bindings, slow=True)
+    largest = with_and_without_flag("Cleaning up 100,000, on 2 gateways", "clean_up", *crowds)
+    bound = with_and_without_flag("Deleting a queue with 100,000 bindings", "delete", *bindings)
+    return [
+        _storm_row("storm-2k", 2000),
+        _storm_row("storm-10k", 10_000),
+        Row("storm-100k", largest),
+        Row("bindings", bound),
+    ]
 
 
 def _footprint_rows() -> list[Row]:
     idle = Side("Keepwhile", footprint.idle)
     topics = Side("Keepwhile", footprint.idle_topics, slow=True)
-    compaction = Side("Keepwhile", footprint.compaction, fsyncs=True, slow=True)
-    delayed = Side("Keepwhile", footprint.delayed, fsyncs=True, slow=True)
+    backlog = Side("Keepwhile", footprint.backlog)
+    peer_backlog = Side("RabbitMQ classic", footprint.peer_backlog, slow=True)
+    connections = _mqtt_sides(mqtt.many_connections, slow=True)
+    compaction = Side("Keepwhile", footprint.compaction, slow=True)
+    delayed = Side("Keepwhile", footprint.delayed, slow=True)
     rows = {
         "idle": [
-            Line("From `keepwhile up` to ready", "ready", "s", idle, below=2),
-            Line("Idle: CPU time of all processes, of one core", "cpu", "%", idle, below=2),
+            Line("From `keepwhile up` to ready", "ready", "s", idle),
+            Line("Idle: CPU time of all processes, of one core", "cpu", "%", idle),
             Line("Idle: memory of all processes", "memory", "MB", idle),
         ],
         "idle-topics": [
-            Line(
-                "100,000 idle topics: CPU time of store and scheduler", "cpu", "%", topics, below=5
-            ),
-            Line("The store's peak memory with them", "memory", "MB", topics, below=400),
-            Line("From a restart with them to the first delivery", "restart", "s", topics, below=5),
+            Line("100,000 idle topics: CPU time of store and scheduler", "cpu", "%", topics),
+            Line("The store's peak memory with them", "memory", "MB", topics),
+            Line("From a restart with them to the first delivery", "restart", "s", topics),
+        ],
+        "backlog": [
+            _rate("Draining a backlog of 5 million", backlog, peer_backlog),
+            Line("The store's peak memory with that backlog", "memory", "MB", backlog),
+            Line("From a restart with it to the first delivery", "first_delivery", "s", backlog),
+        ],
+        "mqtt-connections": [
+            _rate("MQTT QoS 1 to 10,000 connections, a topic each", *connections),
+            Line("Memory for each idle connection", "memory", "KB", *connections),
         ],
         "compaction": [
             Line("Compacting a million messages", "duration", "s", compaction),
-            Line("A bystander's worst latency meanwhile", "bystander", "ms", compaction, below=100),
+            Line("A bystander's worst latency meanwhile", "bystander", "ms", compaction),
         ],
         "delayed": [
             _rate("Publishing a million delayed messages", delayed),
-            Line("The store's peak memory with them", "memory", "MB", delayed, below=200),
+            Line("The store's peak memory with them", "memory", "MB", delayed),
         ],
     }
-    return [Row(name, _FOOTPRINT, lines) for name, lines in rows.items()]
+    return [Row(name, lines) for name, lines in rows.items()]
 
 
-ROWS = [
-    _rate_row("100b", "100 B, 2,000 in flight", Workload(pairs()), 10, "classic", "quorum"),
-    _native_row(),
-    _rate_row("1kb", "1 KB, 2,000 in flight", Workload(pairs(1024)), 4, "classic"),
-    _rate_row("16kb", "16 KB, 200 in flight", Workload(pairs(16 * 1024, 200)), 1, "quorum"),
-    _rate_row("1mb", "1 MB, 8 in flight", Workload(pairs(1024 * 1024, 8)), 1, "quorum"),
-    _rate_row("one-in-flight", "One message in flight", Workload(pairs(window=1)), 1, "quorum"),
-    _latency_row("latency", True, "quorum", 1),
-    _latency_row("latency-transient", False, "classic", 1 / 1.5),
-    _rate_row(
-        "publishers",
-        "200 publishers with one in flight each, 200 queues",
-        Workload(queues.many_publishers, queues=200),
-        2,
-        "quorum",
-    ),
-    _topic_row(),
-    _rate_row("fan-out", "Fan-out to 100 queues", Workload(queues.fan_out, 100), 10, "classic"),
-    _rate_row("amqp10", "100 B over AMQP 1.0", Workload(queues.amqp10), 5, "classic"),
-    _rate_row("stomp", "100 B over STOMP", Workload(queues.stomp), 5, "classic"),
-    _postgres_row(),
-    _backlog_row(),
-    _mqtt_row("mqtt-qos1", "MQTT QoS 1, one to one", partial(mqtt.one_to_one, 1), 1.5),
-    _mqtt_row("mqtt-qos0", "MQTT QoS 0, one to one", partial(mqtt.one_to_one, 0), 1.5),
-    _mqtt_row("mqtt-fan-out", "MQTT QoS 0, one to 1,000", mqtt.fan_out, None),
-    _mqtt_connections_row(),
-    _gateways_row(),
-    _builds_row("builds-100b", "100 B, 2,000 in flight", Workload(pairs())),
-    _builds_row("builds-one", "One message in flight", Workload(pairs(window=1))),
-    _builds_row("builds-publishers", "200 publishers", Workload(queues.many_publishers, 200)),
-    _storm_row("storm-2k", 2000, 20, None),
-    _storm_row("storm-10k", 10_000, 100, 100),
-    _growth_row(),
-    _bindings_row(),
-    *_footprint_rows(),
-]
+# Each is a table of docs/performance.md, and a name on the command line.
+GROUPS = {
+    "everyday": _everyday_rows(),
+    "protocols": _protocol_rows(),
+    "uniform": _uniform_rows(),
+    "clean-up": _clean_up_rows(),
+    "footprint": _footprint_rows(),
+    "builds": [_builds_row()],
+}
+ROWS = [row for rows in GROUPS.values() for row in rows]
+# The README shows the first line of each of these.
+HEADLINES = [*GROUPS["everyday"], *(row for row in ROWS if row.name in ("100b", "storm-10k"))]

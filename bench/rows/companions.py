@@ -9,11 +9,12 @@ from typing import Any
 from pamqp import commands
 
 from bench.errors import BenchError
-from bench.generator.amqp091 import Amqp091Consumer, Amqp091Publisher, publish_template, subscribe
+from bench.generator import amqp091
 from bench.generator.amqp091_setup import LOGIN, call_all, converse, durable_queue, encode
+from bench.generator.contents import uniform
 from bench.generator.flow import Flow
+from bench.generator.ledger import Expected, Ledger
 from bench.generator.link import Link
-from bench.generator.messages import Bodies, Ledger
 from bench.rows.queues import BODY_BYTES
 
 QUEUES_PER_CLIENT = 4
@@ -65,15 +66,15 @@ def companion(work: Callable[..., None], *arguments: Any) -> Iterator[Companion]
 def bystander(pipe: Connection, port: int, queue: str) -> None:
     """Send persistent messages through a queue of its own; when told, answer the worst seconds."""
     call_all(port, [durable_queue(queue)])
-    bodies = Bodies(BODY_BYTES)
-    publisher = Amqp091Publisher(port, publish_template(bodies, "", [queue.encode()]), window=1)
-    consumer = Amqp091Consumer(subscribe(port, [queue], prefetch=1), Ledger(bodies))
-    with Flow([publisher], [consumer], gathers=False, patience_seconds=300) as flow:
+    contents = uniform(BODY_BYTES)
+    publishers = amqp091.publishers(port, [queue], contents, window=1)
+    consumer = amqp091.consumer(port, queue, Ledger(Expected(contents)), prefetch=1)
+    with Flow(publishers, [consumer], patience_seconds=300.0) as flow:
         flow.run(messages=20)
         pipe.send(0)
-        worst = flow.probe()
+        worst = flow.pace(1.0, messages=1)[0]
         while not pipe.poll(_BYSTANDER_PAUSE_SECONDS):
-            worst = max(worst, flow.probe())
+            worst = max(worst, flow.pace(1.0, messages=1)[0])
         pipe.recv()
         pipe.send(worst)
 

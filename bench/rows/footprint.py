@@ -8,31 +8,37 @@ from bench.brokers.base import Broker
 from bench.brokers.keepwhile import Keepwhile
 from bench.brokers.peers import RabbitMQ
 from bench.errors import VerificationError
-from bench.generator.amqp091 import Amqp091Consumer, Amqp091Publisher, publish_template, subscribe
+from bench.generator import amqp091
 from bench.generator.amqp091_setup import Channel, call_all, durable_queue
+from bench.generator.contents import Content, uniform
 from bench.generator.flow import Flow
-from bench.generator.messages import Bodies, Ledger
-from bench.generator.template import Template, word
+from bench.generator.ledger import Expected, Ledger
 from bench.lab import Lab
 from bench.model import Sample, Trials
 from bench.rows.companions import bystander, companion
 from bench.rows.queues import BODY_BYTES, PREFETCH, WINDOW
 from bench.rows.timing import MB, Meter, sample_of
 
-_BODIES = Bodies(BODY_BYTES)
+_CONTENTS = uniform(BODY_BYTES)
 _QUEUE = "backlog"
-_TO_QUEUE = publish_template(_BODIES, "", [_QUEUE.encode()])
 _DELAY_MS = 3_600_000
 
 
-def _fill(broker: Broker, template: Template, messages: int) -> None:
-    with Flow([Amqp091Publisher(broker.ports["amqp"], template, WINDOW)], []) as flow:
+def _fill(
+    broker: Broker,
+    messages: int,
+    exchange: str = "",
+    key: str = _QUEUE,
+    contents: list[Content] = _CONTENTS,
+) -> None:
+    publisher = amqp091.exchange_publisher(broker.ports["amqp"], exchange, [key], contents, WINDOW)
+    with Flow([publisher], [], gathers=True) as flow:
         flow.run(messages=messages)
 
 
-def _consumer(broker: Broker, queue: str = _QUEUE) -> Flow:
-    link = subscribe(broker.ports["amqp"], [queue], PREFETCH)
-    return Flow([], [Amqp091Consumer(link, Ledger(_BODIES))])
+def _consumer(broker: Broker) -> Flow:
+    consumer = amqp091.consumer(broker.ports["amqp"], _QUEUE, Ledger(Expected(_CONTENTS)), PREFETCH)
+    return Flow([], [consumer], gathers=True)
 
 
 def _drain(broker: Broker, flow: Flow, messages: int) -> Sample:
@@ -68,7 +74,7 @@ def backlog(lab: Lab) -> Trials:
     while True:
         with lab.fresh(Keepwhile) as broker:
             call_all(broker.ports["amqp"], [durable_queue(_QUEUE)])
-            _fill(broker, _TO_QUEUE, messages)
+            _fill(broker, messages)
             peak_filling = broker.peak_resident_bytes("store")
             broker.restart()
             with _consumer(broker) as flow:
@@ -84,7 +90,7 @@ def peer_backlog(lab: Lab) -> Trials:
     broker, messages = lab.shared(RabbitMQ), lab.size(lab.options.peer_backlog)
     while True:
         call_all(broker.ports["amqp"], [durable_queue(_QUEUE)])
-        _fill(broker, _TO_QUEUE, messages)
+        _fill(broker, messages)
         broker.settle()
         with _consumer(broker) as flow:
             sample = _drain(broker, flow, messages)
@@ -108,7 +114,7 @@ def idle_topics(lab: Lab) -> Trials:
             percent = _idle_percent(broker, before, started)
             peak = broker.peak_resident_bytes("store")
             broker.restart()
-            _fill(broker, _TO_QUEUE, 1)
+            _fill(broker, 1)
             with _consumer(broker) as flow:
                 flow.await_deliveries(1)
                 serving = time.perf_counter() - broker.launched_at
@@ -131,10 +137,8 @@ def compaction(lab: Lab) -> Trials:
         while True:
             port, stream = broker.ports["amqp"], lab.new_name()
             call_all(port, [durable_queue(stream, "stream")])
-            template = publish_template(
-                _BODIES, "", [stream.encode()], headers={"x-key": word(keys)}
-            )
-            _fill(broker, template, messages)
+            contents = uniform(BODY_BYTES, headers=lambda key: {"x-key": f"{key:06}"}, count=keys)
+            _fill(broker, messages, key=stream, contents=contents)
             broker.settle()
             with companion(bystander, port, lab.new_name()) as watcher:
                 started = time.perf_counter()
@@ -152,13 +156,13 @@ def delayed(lab: Lab) -> Trials:
     declare = commands.Exchange.Declare(
         0, "later", "x-delayed-message", durable=True, arguments={"x-delayed-type": "direct"}
     )
-    template = publish_template(_BODIES, "later", [b"key"], headers={"x-delay": _DELAY_MS})
+    contents = uniform(BODY_BYTES, headers=lambda _: {"x-delay": _DELAY_MS})
     while True:
         with lab.fresh(Keepwhile) as broker:
             setup = [declare, durable_queue(_QUEUE), commands.Queue.Bind(0, _QUEUE, "later", "key")]
             call_all(broker.ports["amqp"], setup, connections=1)
             meter = Meter(broker)
-            _fill(broker, template, messages)
+            _fill(broker, messages, "later", "key", contents)
             sample = meter.sample(messages)
             _expect_count(broker, _QUEUE, 0)
             held = broker.api("GET", "/api/exchanges/%2F/later/delayed?limit=1")["total_count"]

@@ -6,8 +6,9 @@ from bench.brokers.keepwhile import Keepwhile
 from bench.brokers.peers import Nats
 from bench.errors import VerificationError
 from bench.generator import nats
+from bench.generator.contents import bare
 from bench.generator.flow import Flow
-from bench.generator.messages import Bodies, Ledger
+from bench.generator.ledger import Expected, Ledger
 from bench.lab import Lab
 from bench.model import Trials
 from bench.rows.queues import BODY_BYTES, PREFETCH, WINDOW
@@ -16,12 +17,12 @@ from bench.rows.timing import Meter, rates
 
 def jetstream(lab: Lab) -> Trials:
     with lab.fresh(Nats) as broker:
-        port, stream, bodies = broker.ports["own"], lab.new_name(), Bodies(BODY_BYTES)
+        port, stream, contents = broker.ports["own"], lab.new_name(), bare(BODY_BYTES, BODY_BYTES)
         config = {"name": stream, "subjects": [stream], "storage": "file", "retention": "workqueue"}
         nats.request(port, f"STREAM.CREATE.{stream}", config)
-        consumer = nats.NatsConsumer(port, stream, Ledger(bodies), PREFETCH)
-        publisher = nats.NatsPublisher(port, stream, bodies, WINDOW)
-        with Flow([publisher], [consumer], lead=10 * WINDOW) as flow:
+        consumer = nats.NatsConsumer(port, stream, Ledger(Expected(contents)), PREFETCH)
+        publisher = nats.NatsPublisher(port, stream, contents, WINDOW)
+        with Flow([publisher], [consumer], lead=10 * WINDOW, gathers=True) as flow:
             yield from rates(lab, broker, flow)
 
 

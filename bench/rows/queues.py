@@ -1,18 +1,19 @@
 """Workloads on durable queues, over AMQP 0-9-1, AMQP 1.0 and STOMP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pamqp import commands
 
 from bench.brokers.base import Broker
-from bench.generator.amqp091 import Amqp091Consumer, Amqp091Publisher, publish_template, subscribe
+from bench.generator import amqp091, amqp10, stomp
 from bench.generator.amqp091_setup import call_all, durable_queue
-from bench.generator.amqp10 import Amqp10Consumer, Amqp10Publisher
+from bench.generator.contents import STAMP_TEXT, Content, bare, tasks, uniform
+from bench.generator.endpoints import Consumer, Publisher
 from bench.generator.flow import Flow
-from bench.generator.messages import Bodies, Ledger
-from bench.generator.stomp import StompConsumer, StompPublisher
-from bench.generator.template import STAMP, Piece, word
+from bench.generator.ledger import Expected, Ledger
+from bench.generator.mqtt import MqttClients
 from bench.lab import Lab
 from bench.model import Trials
 from bench.rows.timing import rates
@@ -20,6 +21,7 @@ from bench.rows.timing import rates
 BODY_BYTES = 100
 WINDOW = 2000
 PREFETCH = 2000
+_LEAD_MIN = 2000
 
 # Connects publishers and consumers to queues that exist.
 Wiring = Callable[[Lab, Broker, list[str]], Flow]
@@ -56,35 +58,77 @@ class Workload:
             yield from self.measure(lab, broker, flow)
 
 
-def _consumer_per_queue(
-    port: int, queues: list[str], bodies: Bodies, stamps: int = 1
-) -> list[Amqp091Consumer]:
-    return [
-        Amqp091Consumer(
-            subscribe(port, [queue], PREFETCH), Ledger(bodies, [lane], len(queues)), stamps
-        )
-        for lane, queue in enumerate(queues)
-    ]
+class Protocol(NamedTuple):
+    port: str
+    publishers: Callable[[int, Sequence[str], Sequence[Content], int], list[Publisher]]
+    consumer: Callable[[int, str, Ledger, int], Consumer]
 
 
-def _publisher_per_queue(
-    port: int, queues: list[str], bodies: Bodies, window: int, persistent: bool = True
-) -> list[Amqp091Publisher]:
-    templates = [publish_template(bodies, "", [q.encode()], persistent=persistent) for q in queues]
-    return [
-        Amqp091Publisher(port, template, window, lane, len(queues))
-        for lane, template in enumerate(templates)
-    ]
+AMQP091 = Protocol("amqp", amqp091.publishers, amqp091.consumer)
+AMQP10 = Protocol("amqp", amqp10.publishers, amqp10.consumer)
+STOMP = Protocol("stomp", stomp.publishers, stomp.consumer)
+
+
+def lead_for(publishers: int, window: int) -> int:
+    """Enough that publishers seldom wait for consumers, and too little for a backlog."""
+    return max(_LEAD_MIN, 2 * publishers * window)
+
+
+def ledgers(contents: Sequence[Content], lanes: int, queues: int, shared: bool) -> list[Ledger]:
+    """One for each queue, where lane n goes to queue n % `queues`."""
+    expected = Expected(contents)
+    return [Ledger(expected, range(at, lanes, queues), lanes, shared) for at in range(queues)]
+
+
+@dataclass(frozen=True)
+class Crowd:
+    """Varied messages. Each client has a connection, and the clients are dealt over the queues."""
+
+    publishers: int
+    window: int
+    consumers: int
+    prefetch: int
+    publish_in: Protocol = AMQP091
+    consume_in: Protocol = AMQP091
+
+    def __call__(self, lab: Lab, broker: Broker, queues: list[str]) -> Flow:
+        contents, port = tasks(), broker.ports[self.publish_in.port]
+        targets = [queues[index % len(queues)] for index in range(self.publishers)]
+        publishers = self.publish_in.publishers(port, targets, contents, self.window)
+        return self._flow(broker, queues, contents, publishers)
+
+    def from_devices(self, lab: Lab, broker: Broker, queues: list[str]) -> Flow:
+        """The publishers are MQTT clients instead, whose topics are bound to the queues."""
+        bindings = (commands.Queue.Bind(0, queue, "amq.topic", f"{queue}.*") for queue in queues)
+        call_all(broker.ports["amqp"], bindings)
+        contents, clients = bare(40, 300), MqttClients(broker.ports["mqtt"], lab.new_name())
+        topics = [[f"{queues[index % len(queues)]}/{index}"] for index in range(self.publishers)]
+        publishers = clients.publishers(topics, contents, self.window)
+        return self._flow(broker, queues, contents, publishers)
+
+    def _flow(
+        self, broker: Broker, queues: list[str], contents: list[Content], senders: list[Publisher]
+    ) -> Flow:
+        due = ledgers(contents, self.publishers, len(queues), self.consumers > len(queues))
+        port, connect = broker.ports[self.consume_in.port], self.consume_in.consumer
+        turns = (index % len(queues) for index in range(self.consumers))
+        consumers = [connect(port, queues[at], due[at], self.prefetch) for at in turns]
+        return Flow(senders, consumers, lead=lead_for(self.publishers, self.window))
+
+
+def _consumer_per_queue(port: int, queues: list[str], contents: list[Content]) -> list[Consumer]:
+    due = ledgers(contents, len(queues), len(queues), shared=False)
+    return [amqp091.consumer(port, queue, due[at], PREFETCH) for at, queue in enumerate(queues)]
 
 
 def pairs(size: int = BODY_BYTES, window: int = WINDOW, persistent: bool = True) -> Wiring:
-    """One publisher and one consumer for each queue."""
+    """Uniform messages, with one publisher and one consumer for each queue."""
 
     def wire(lab: Lab, broker: Broker, queues: list[str]) -> Flow:
-        port, bodies = broker.ports["amqp"], Bodies(size)
+        port, contents = broker.ports["amqp"], uniform(size, persistent)
         return Flow(
-            _publisher_per_queue(port, queues, bodies, window, persistent),
-            _consumer_per_queue(port, queues, bodies),
+            amqp091.publishers(port, queues, contents, window),
+            _consumer_per_queue(port, queues, contents),
             lead=10 * window * len(queues),
             gathers=window > 200,
         )
@@ -92,49 +136,29 @@ def pairs(size: int = BODY_BYTES, window: int = WINDOW, persistent: bool = True)
     return wire
 
 
-def many_publishers(lab: Lab, broker: Broker, queues: list[str]) -> Flow:
-    port, bodies = broker.ports["amqp"], Bodies(BODY_BYTES)
-    ledger = Ledger(bodies, range(len(queues)), len(queues))
-    consumer = Amqp091Consumer(subscribe(port, queues, PREFETCH), ledger)
-    return Flow(_publisher_per_queue(port, queues, bodies, window=1), [consumer], gathers=False)
-
-
 def topic_exchange(lab: Lab, broker: Broker, queues: list[str]) -> Flow:
     """Each key matches one of 10,000 patterns, which are dealt out over the queues."""
-    port, bodies, exchange = broker.ports["amqp"], Bodies(BODY_BYTES), lab.new_name()
-    count = lab.size(10_000)
-    region = word(count)
-    patterns = [f"orders.{region.one(index).decode()}.*" for index in range(count)]
+    port, exchange, regions = broker.ports["amqp"], lab.new_name(), range(lab.size(10_000))
     call_all(port, [commands.Exchange.Declare(0, exchange, "topic", durable=True)])
     call_all(
         port,
         (
-            commands.Queue.Bind(0, queues[index % len(queues)], exchange, pattern)
-            for index, pattern in enumerate(patterns)
+            commands.Queue.Bind(0, queues[region % len(queues)], exchange, f"orders.{region:06}.*")
+            for region in regions
         ),
     )
-    key: list[Piece] = [b"orders.", region, b".", STAMP]
-    template = publish_template(bodies, exchange, key, headers={"trace": STAMP, "span": STAMP})
-    consumers = _consumer_per_queue(port, queues, bodies, stamps=4)
-    return Flow([Amqp091Publisher(port, template, WINDOW)], consumers, lead=10 * WINDOW)
+    contents = uniform(BODY_BYTES, headers=lambda _: {"trace": STAMP_TEXT, "span": STAMP_TEXT})
+    keys = [f"orders.{region:06}.{STAMP_TEXT}" for region in regions]
+    publisher = amqp091.exchange_publisher(port, exchange, keys, contents, WINDOW)
+    consumers = _consumer_per_queue(port, queues, contents)
+    return Flow([publisher], consumers, lead=10 * WINDOW, gathers=True)
 
 
 def fan_out(lab: Lab, broker: Broker, queues: list[str]) -> Flow:
-    port, bodies, exchange = broker.ports["amqp"], Bodies(BODY_BYTES), lab.new_name()
+    port, contents, exchange = broker.ports["amqp"], uniform(BODY_BYTES), lab.new_name()
     call_all(port, [commands.Exchange.Declare(0, exchange, "fanout", durable=True)])
     call_all(port, (commands.Queue.Bind(0, queue, exchange) for queue in queues))
-    publisher = Amqp091Publisher(port, publish_template(bodies, exchange, []), window=200)
-    consumers = [Amqp091Consumer(subscribe(port, [q], PREFETCH), Ledger(bodies)) for q in queues]
-    return Flow([publisher], consumers, copies=len(queues), lead=400)
-
-
-def amqp10(lab: Lab, broker: Broker, queues: list[str]) -> Flow:
-    port, bodies = broker.ports["amqp"], Bodies(BODY_BYTES)
-    consumer = Amqp10Consumer(port, queues[0], Ledger(bodies), PREFETCH)
-    return Flow([Amqp10Publisher(port, queues[0], bodies, WINDOW)], [consumer], lead=10 * WINDOW)
-
-
-def stomp(lab: Lab, broker: Broker, queues: list[str]) -> Flow:
-    port, bodies = broker.ports["stomp"], Bodies(BODY_BYTES)
-    consumer = StompConsumer(port, queues[0], Ledger(bodies), PREFETCH)
-    return Flow([StompPublisher(port, queues[0], bodies, WINDOW)], [consumer], lead=10 * WINDOW)
+    publisher = amqp091.exchange_publisher(port, exchange, [""], contents, window=200)
+    expected = Expected(contents)
+    consumers = [amqp091.consumer(port, queue, Ledger(expected), PREFETCH) for queue in queues]
+    return Flow([publisher], consumers, copies=len(queues), lead=400, gathers=True)

@@ -28,20 +28,15 @@ _CLIENTS_PER_PROCESS = 12_500
 _CLEAN_UP_SECONDS_MAX = 900
 
 
-def storms(queues: int, make: Callable[[], Broker], lab: Lab) -> Trials:
+def storms_on_fresh(queues: int, make: Callable[[], Broker], lab: Lab) -> Trials:
     with lab.fresh(make) as broker:
         while True:
             yield _storm(lab, broker, lab.size(queues))
 
 
-def growth(make: Callable[[], Broker], lab: Lab) -> Trials:
-    """A storm of 100,000 queues beside one of 10,000, on the same broker."""
-    with lab.fresh(make) as broker:
-        while True:
-            small = _storm(lab, broker, lab.size(10_000))
-            large = _storm(lab, broker, lab.size(100_000))
-            large.figures["growth"] = large.figures["clean_up"] / small.figures["clean_up"]
-            yield large
+def storms_on_shared(queues: int, kind: type[Broker], lab: Lab) -> Trials:
+    while True:
+        yield _storm(lab, lab.shared(kind), lab.size(queues))
 
 
 def _storm(lab: Lab, broker: Broker, queues: int) -> Sample:

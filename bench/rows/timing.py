@@ -9,7 +9,7 @@ from bench.lab import Lab
 from bench.model import Sample, Trials
 
 MB = 1e6
-_PROBE_PAUSE_SECONDS = 0.002
+_QUIET_RATE = 500.0
 
 
 def sample_of(broker: Broker, **figures: float) -> Sample:
@@ -42,25 +42,14 @@ def rates(lab: Lab, broker: Broker, flow: Flow) -> Trials:
         yield sample
 
 
-def rates_and_ceiling(lab: Lab, broker: Broker, flow: Flow) -> Trials:
-    """Also the store's share of the CPU time, and the rate at which it would fill a core."""
-    for sample in rates(lab, broker, flow):
-        store_us = sample.cpu_us["store"]
-        broker_us = sum(sample.cpu_us.values()) - sample.cpu_us["generator"]
-        sample.figures |= {"store_share": 100 * store_us / broker_us, "ceiling": 1e6 / store_us}
-        yield sample
-
-
 def latencies(lab: Lab, broker: Broker, flow: Flow) -> Trials:
-    """The time from publish to delivery, with the broker idle between messages."""
-    flow.run(seconds=lab.options.seconds / 5)
+    """The time from publish to delivery, at a rate that leaves the broker mostly idle."""
+    messages = max(100, round(_QUIET_RATE * lab.options.seconds))
+    flow.pace(_QUIET_RATE, messages // 3)
     while True:
         meter = Meter(broker)
-        times_us: list[float] = []
-        deadline = time.perf_counter() + lab.options.seconds
-        while time.perf_counter() < deadline or len(times_us) < 100:
-            time.sleep(_PROBE_PAUSE_SECONDS)
-            times_us.append(flow.probe() * 1e6)
-        sample = meter.sample(len(times_us))
+        times_us = [seconds * 1e6 for seconds in flow.pace(_QUIET_RATE, messages)]
+        sample = meter.sample(messages)
         sample.figures = {"median": median(times_us), "p99": quantiles(times_us, n=100)[-1]}
+        broker.settle()
         yield sample
