@@ -3,13 +3,12 @@
 # Compiled by mypyc.
 
 import struct
-import zlib
 from collections.abc import Iterator
 from typing import Any, Final
 
 import msgspec
 
-from keepwhile.actors.model.checksums import seal, unseal
+from keepwhile.actors.model.checksums import crc32, seal, unseal
 from keepwhile.actors.model.messages import Batch, Bodies, decoder, pack
 from keepwhile.actors.model.records import Node
 from keepwhile.actors.model.vocabulary import Encoding
@@ -54,7 +53,7 @@ def _past(prefix: bytes) -> bytes:
 
 def _checksum(payload_checksum: int, *place: int) -> int:
     # The place counts too, so that a sound payload under a damaged position is not believed.
-    return zlib.crc32(_PLACE.pack(*place), payload_checksum)
+    return crc32(_PLACE.pack(*place), payload_checksum)
 
 
 def cell_place(owner: int, key: bytes) -> bytes:
@@ -64,7 +63,7 @@ def cell_place(owner: int, key: bytes) -> bytes:
 def read_entry(row: EntryRow) -> Batch:
     head, bodies = row.payload
     try:
-        sound = row.checksum == _checksum(zlib.crc32(bodies, zlib.crc32(head)), *row[:5])
+        sound = row.checksum == _checksum(crc32(bodies, crc32(head)), *row[:5])
     except (TypeError, struct.error):
         sound = False
     if not sound:
@@ -176,7 +175,7 @@ class Disk:
         if known is None:
             head = _BATCH.pack(batch.encoding, batch.persistent, batch.has_facts) + batch.head
             bodies = batch.bodies.data
-            known = (batch, Payload(head, bodies), zlib.crc32(bodies, zlib.crc32(head)))
+            known = (batch, Payload(head, bodies), crc32(bodies, crc32(head)))
             self._payloads[id(batch)] = known
         end, size = first + batch.count, batch.size
         checksum = _checksum(known[2], topic, first, end, size, time_ms)

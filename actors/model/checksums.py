@@ -1,6 +1,6 @@
 """A checksum in front of every stored record, as the engines' own pages have none."""
 
-import zlib
+from zlib_ng.zlib_ng import crc32 as crc32
 
 
 class Damaged(Exception):
@@ -8,7 +8,7 @@ class Damaged(Exception):
 
 
 def _checksum(value: bytes, place: bytes) -> bytes:
-    return zlib.crc32(value, zlib.crc32(place)).to_bytes(4, "little")
+    return crc32(value, crc32(place)).to_bytes(4, "little")
 
 
 def seal(value: bytes, place: bytes = b"") -> bytes:

@@ -35,7 +35,8 @@ from keepwhile.store.storage.sqlite_upkeep import BUSY_TIMEOUT_MS, Space, Upkeep
 
 FILE_NAME = "keepwhile.sqlite"
 
-_PAGE_BYTES = 8192
+# Each page costs two system calls. Larger pages than these make small commits write too much.
+_PAGE_BYTES = 16384
 
 _IN_KEYS = "owner = ? AND key >= ? AND key < ?"
 _IN_RANGE = "topic = ? AND end > ? AND end <= ?"

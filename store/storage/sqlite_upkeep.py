@@ -17,11 +17,14 @@ BUSY_TIMEOUT_MS = 2000
 _LOG_BYTES_MIN = 4 * MIB
 _COMMITS_PER_CHECKPOINT = 150
 # What is consumed before a checkpoint is written only once. What is not, it must copy, and
-# nothing is served meanwhile.
+# nothing is served meanwhile. So it comes before there is more than the disk takes in this time.
+_CHECKPOINT_SECONDS = 0.04
 _LOG_BYTES_MAX = 96 * MIB
 _BYTES_TO_COPY_MAX = 24 * MIB
 _KEEP_SPACE_SECONDS = 5.0
 _VACUUM_STEP_BYTES = 2 * MIB
+# A checkpoint also cuts off what was vacuumed, which takes time in proportion.
+_VACUUM_STEPS_PER_CHECKPOINT = 16
 _FREE_BYTES_KEPT = 1 * MIB
 _FREE_BYTES_KEPT_WHILE_BUSY = 512 * MIB
 # Held back, and given up when the disk is full, so that acks and deletes can still be written.
@@ -67,11 +70,14 @@ class Space:
 
 
 class Upkeep:
+    """Does every checkpoint and vacuum step, between transactions, and keeps each one short."""
+
     def __init__(self, db: apsw.Connection, space: Space) -> None:
         self._db = db
         self._space = space
         self._page_bytes: int = db.pragma("page_size")
-        self._log_bytes = self._commits = 0
+        self._log_bytes = self._commits = self._vacuum_steps = 0
+        self._bytes_to_copy_max = _BYTES_TO_COPY_MAX / 2
         self._log_bytes_max = self._affordable_log_bytes()
         self._tidy = False
         self._keep_space_until = 0.0
@@ -104,7 +110,7 @@ class Upkeep:
         if self._log_bytes >= _LOG_BYTES_MIN and (
             self._commits >= _COMMITS_PER_CHECKPOINT
             or self._log_bytes >= self._log_bytes_max
-            or self._log_bytes - self._bytes_freed >= _BYTES_TO_COPY_MAX
+            or self._log_bytes - self._bytes_freed >= self._bytes_to_copy_max
         ):
             self._checkpoint(apsw.SQLITE_CHECKPOINT_PASSIVE)
             self._keep_space_until = time.monotonic() + _KEEP_SPACE_SECONDS
@@ -134,14 +140,22 @@ class Upkeep:
         self._space.restore_reserve()
 
     def _checkpoint(self, mode: int) -> None:
-        self._log_bytes = self._commits = self._bytes_freed = 0
+        to_copy, started = self._log_bytes - self._bytes_freed, time.perf_counter()
+        self._log_bytes = self._commits = self._bytes_freed = self._vacuum_steps = 0
         self._first_payload = None
         self._db.wal_checkpoint(mode=mode)
+        if to_copy >= self._bytes_to_copy_max:
+            fitting = to_copy * _CHECKPOINT_SECONDS / (time.perf_counter() - started)
+            limit = min(fitting, 1.25 * self._bytes_to_copy_max, _BYTES_TO_COPY_MAX)
+            self._bytes_to_copy_max = max(limit, _LOG_BYTES_MIN)
         self._log_bytes_max = self._affordable_log_bytes()
 
     def _vacuum_step(self) -> None:
         pages = _VACUUM_STEP_BYTES // self._page_bytes
         self._db.execute(f"PRAGMA incremental_vacuum({pages})").fetchall()
+        self._vacuum_steps += 1
+        if self._vacuum_steps >= _VACUUM_STEPS_PER_CHECKPOINT:
+            self._checkpoint(apsw.SQLITE_CHECKPOINT_PASSIVE)
 
     def _unused_bytes(self) -> int:
         return int(self._db.pragma("freelist_count")) * self._page_bytes
