@@ -62,8 +62,8 @@ def _lines(report: "Report") -> list[str]:
     if len(findings) > _FINDINGS_SHOWN:
         lines.append(f"and {len(findings) - _FINDINGS_SHOWN:,} more, which --json lists")
     read = (
-        f"{report.nodes:,} nodes, {report.cells:,} cells, and {report.entries:,} entries "
-        f"with {report.messages:,} sound messages"
+        f"{report.nodes:,} nodes, {report.cells:,} cells, {report.entries:,} entries and "
+        f"{report.journal_records:,} journal records, with {report.messages:,} sound messages"
     )
     if not findings:
         return [f"sound: {read}"]

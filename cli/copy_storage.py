@@ -4,18 +4,16 @@ import re
 
 import click
 from msgspec.structs import replace
-from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import Progress, TaskID
 
 from keepwhile.actors.cluster.map import is_clustered
 from keepwhile.actors.host import runtime
 from keepwhile.actors.host.moved import note_move, refuse_if_moved
 from keepwhile.actors.host.settings import Settings
 from keepwhile.cli.options import with_settings
+from keepwhile.cli.progress import progress_bar
 from keepwhile.store.storage import Damaged, OutcomeUnknown, WriteFailed
 
-_ROWS_PER_UPDATE = 100
 _PLACE_OPTIONS = ("host", "hostaddr", "port", "dbname", "service")
 
 
@@ -36,9 +34,9 @@ def copy_storage(settings: Settings, url: str | None) -> None:
     The copy is verified before it is committed, and the SQLite file stays, marked as stale.
     Without URL, the setting `storage` names the database.
     """
-    from keepwhile.actors.cluster.directory import Unreachable
-    from keepwhile.store.cluster.copying import copy_to_postgres
+    from keepwhile.actors.cluster.database import Unreachable
     from keepwhile.store.storage.sqlite import FILE_NAME
+    from keepwhile.store.tools.copying import copy_to_postgres
 
     settings = replace(settings, storage=url or settings.storage)
     if not is_clustered(settings):
@@ -53,25 +51,13 @@ def copy_storage(settings: Settings, url: str | None) -> None:
     database = _without_login(settings.storage)
     # The same database takes a second copy only if it is empty again, and so has nothing newer.
     refuse_if_moved(path.parent, unless_to=database)
-    console = Console(stderr=True)
-    with Progress(console=console, disable=not console.is_terminal) as bars:
-        tasks: dict[str, TaskID] = {}
-
-        def progress(step: str, done: int, total: int) -> None:
-            if step not in tasks:
-                tasks[step] = bars.add_task(step, total=total)
-                if bars.disable:
-                    click.echo(f"{step}: {total:,} rows", err=True)
-            if done == total or not done % _ROWS_PER_UPDATE:
-                bars.update(tasks[step], completed=done)
-
-        try:
+    try:
+        with progress_bar() as progress:
             copied = copy_to_postgres(path, settings.storage, progress)
-        except Damaged as damage:
-            text = f"nothing was copied: {damage}; see `keepwhile check`"
-            raise click.ClickException(text) from None
-        except (Unreachable, OutcomeUnknown, WriteFailed) as error:
-            raise click.ClickException(f"the copy failed in PostgreSQL: {error}") from None
+    except Damaged as damage:
+        raise click.ClickException(f"nothing was copied: {damage}; see `keepwhile check`") from None
+    except (Unreachable, OutcomeUnknown, WriteFailed) as error:
+        raise click.ClickException(f"the copy failed in PostgreSQL: {error}") from None
     try:
         note_move(path.parent, database)
     except OSError as error:

@@ -2,46 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 
+from keepwhile.actors.cluster.database import Connection, Database, UndefinedTable
+from keepwhile.actors.cluster.database import Unreachable as Unreachable
 from keepwhile.actors.cluster.map import FORMAT_VERSION, ClusterMap
-from keepwhile.actors.host.settings import StartupError
-
-try:
-    import psycopg
-    from psycopg.conninfo import conninfo_to_dict
-except ImportError:
-    raise StartupError("storage in PostgreSQL needs the extra 'postgres' of Keepwhile") from None
 
 LEASE_SECONDS = 5.0
 
-Connection = psycopg.Connection[tuple[Any, ...]]
-
-_CONNECTION_DEFAULTS = {
-    "application_name": "keepwhile",
-    "target_session_attrs": "read-write",
-    "connect_timeout": "2",
-    "keepalives_idle": "1",
-    "keepalives_interval": "1",
-    "keepalives_count": "3",
-    "tcp_user_timeout": "3000",
-}
-_SESSION = """
--- A frozen store's open transaction must end before its lease does, or it blocks the takeover.
-SET idle_in_transaction_session_timeout = '4s';
-SET lock_timeout = '5s';
--- Queue tables swing between empty and huge, so a plan that suited their last size may not scan.
-SET enable_seqscan = off;
-SET enable_bitmapscan = off;
-SET enable_hashjoin = off;
-SET enable_mergejoin = off;
-SET jit = off;
-SET default_transaction_isolation = 'read committed';
-SELECT set_config('synchronous_commit', 'on', false)
-WHERE current_setting('synchronous_commit') <> 'remote_apply';
-"""
 SCHEMA = """
 CREATE TABLE keepwhile_cluster (format integer NOT NULL, map text NOT NULL);
 CREATE TABLE keepwhile_leases (term bigint PRIMARY KEY, expires timestamptz NOT NULL);
@@ -49,7 +18,7 @@ CREATE TABLE keepwhile_answers (
     gateway text, term bigint, answers bytea NOT NULL, PRIMARY KEY (gateway, term)
 ) WITH (fillfactor = 20);
 """
-# No timeout ends the transaction of a store that froze in the middle of a statement.
+# No timeout ends the transaction of a frozen store, which would hold on to its lease's row.
 _END_TRANSACTIONS = """
 SELECT pg_terminate_backend(pid) FROM pg_stat_activity JOIN pg_locks USING (pid)
 WHERE relation = 'keepwhile_leases'::regclass AND datname = current_database()
@@ -58,109 +27,6 @@ AND usename = current_user AND application_name IN (
 )
 """
 _EXPIRY = f"clock_timestamp() + interval '{LEASE_SECONDS} seconds'"
-
-_last_primary: dict[str, str] = {}
-
-
-class Unreachable(Exception):
-    """PostgreSQL did not answer, or did not confirm. What was being written may be stored."""
-
-
-def one_line(error: psycopg.Error) -> str:
-    return " ".join(str(error).split())
-
-
-def _read_url(url: str) -> dict[str, Any]:
-    """No error shows any of it: a part that is wrong may be a piece of the password."""
-    try:
-        options = conninfo_to_dict(url)
-    except (psycopg.Error, UnicodeError):
-        options = {"port": "?"}
-    names = f"{options.get('host')} {options.get('dbname')}"
-    if "@" in names or str(options.get("port", "")).strip("0123456789,"):
-        raise StartupError(
-            "setting storage: not a valid PostgreSQL URL; in a password, "
-            "write @ as %40, / as %2F and % as %25"
-        )
-    return options
-
-
-def _servers(options: dict[str, Any]) -> list[dict[str, str]]:
-    """The options that name each of several servers. Empty unless they list several."""
-    lists = {key: str(options.get(key, "")).split(",") for key in ("host", "hostaddr", "port")}
-    lists = {key: values for key, values in lists.items() if len(values) > 1}
-    if len({len(values) for values in lists.values()}) != 1:
-        return []
-    return [dict(zip(lists, each, strict=True)) for each in zip(*lists.values(), strict=True)]
-
-
-def _was_primary(server: dict[str, str]) -> bool:
-    return all(value in ("", _last_primary.get(key)) for key, value in server.items())
-
-
-def _connect(options: dict[str, Any]) -> Connection:
-    """Tries the last primary first.
-
-    Every term connects anew, and would else wait for each lost host that is listed before it.
-    """
-    servers = sorted(_servers(options), key=_was_primary, reverse=True)
-    listed = {key: ",".join(server[key] for server in servers) for key in next(iter(servers), ())}
-    options = options | listed
-    connection = psycopg.connect(autocommit=True, **options)
-    if listed:
-        _last_primary.update({key: str(getattr(connection.info, key)) for key in listed})
-    return connection
-
-
-class Database:
-    """One connection to the primary, with the settings that make a commit mean something."""
-
-    def __init__(self, url: str, term: int = 0) -> None:
-        """With a term, whoever ends that term also ends this connection's transaction."""
-        self._options: dict[str, Any] = _CONNECTION_DEFAULTS | _read_url(url)
-        if term:
-            self._options["application_name"] = f"keepwhile term {term}"
-        self._connection: Connection | None = None
-        self._warning: str | None = None
-
-    @property
-    def connection(self) -> Connection:
-        if self._connection is None:
-            self._connection = _connect(self._options)
-            self._connection.add_notice_handler(self._noticed)
-            self._connection.execute(_SESSION)
-        return self._connection
-
-    def _noticed(self, notice: psycopg.errors.Diagnostic) -> None:
-        if notice.severity_nonlocalized == "WARNING":
-            self._warning = notice.message_primary
-
-    @contextlib.contextmanager
-    def confirming(self) -> Iterator[None]:
-        """A commit that stopped waiting for its standby succeeds, with no more than a warning."""
-        self._warning = None
-        yield
-        if self._warning:
-            raise psycopg.OperationalError(f"the commit was not confirmed: {self._warning}")
-
-    def commit(self) -> None:
-        with self.confirming():
-            status = self.connection.execute("COMMIT").statusmessage
-        if status != "COMMIT":  # A failed transaction is rolled back without an error.
-            raise psycopg.OperationalError(f"the commit was not confirmed: {status}")
-
-    @contextlib.contextmanager
-    def trying(self) -> Iterator[Connection]:
-        try:
-            yield self.connection
-        except psycopg.Error as error:
-            self.close()
-            raise Unreachable(one_line(error)) from error
-
-    def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            connection.close()
 
 
 def _read_map(connection: Connection) -> tuple[ClusterMap, list[str]]:
@@ -199,7 +65,7 @@ class Directory:
         with self._database.trying() as connection:
             try:
                 return _read_map(connection)
-            except psycopg.errors.UndefinedTable:  # The first store has yet to start.
+            except UndefinedTable:  # The first store has yet to start.
                 return ClusterMap(), []
 
     @contextlib.contextmanager

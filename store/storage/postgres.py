@@ -8,8 +8,7 @@ from typing import Any
 
 import psycopg
 
-from keepwhile.actors.cluster import directory
-from keepwhile.actors.cluster.directory import Database, one_line
+from keepwhile.actors.cluster.database import Connection, Database, one_line
 from keepwhile.store.storage import (
     INLINE_BYTES_MAX,
     STEP_BYTES,
@@ -61,7 +60,7 @@ class PostgresStorage:
         self._payload_ids = itertools.count(term << 40)
 
     @contextlib.contextmanager
-    def _trying(self) -> Iterator[directory.Connection]:
+    def _trying(self) -> Iterator[Connection]:
         try:
             yield self.database.connection
         except (psycopg.errors.DiskFull, psycopg.errors.DeadlockDetected) as error:
@@ -71,7 +70,7 @@ class PostgresStorage:
 
     def _run(self, sql: str, *values: Any) -> list[Any]:
         with self._trying() as connection:
-            cursor = connection.execute(sql.encode(), values, binary=True)
+            cursor = psycopg.Cursor(connection).execute(sql.encode(), values, binary=True)
             return cursor.fetchall() if cursor.rownumber is not None else []
 
     # Reading.

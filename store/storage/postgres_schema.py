@@ -6,7 +6,7 @@ import logging
 import msgspec
 
 from keepwhile.actors.cluster import directory
-from keepwhile.actors.cluster.directory import Connection, Database, Unreachable
+from keepwhile.actors.cluster.database import Connection, Database, Unreachable
 from keepwhile.actors.cluster.map import ClusterMap
 from keepwhile.actors.host.settings import StartupError
 from keepwhile.store.storage import FORMAT_VERSION, refuse_newer_format

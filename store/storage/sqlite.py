@@ -281,7 +281,7 @@ class SqliteStorage:
                 rows.append((owner, key, b""))
                 large.append((owner, key, value))
         self._many("DELETE FROM large_cells WHERE owner = ? AND key = ?", list(cells))
-        self._many("INSERT INTO large_cells VALUES (?, ?, ?)", large)
+        self._many("INSERT INTO large_cells VALUES (NULL, ?, ?, ?)", large)
         self._many("DELETE FROM cells WHERE owner = ? AND key = ?", gone)
         self._many(
             "INSERT INTO cells VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET value = excluded.value",

@@ -36,7 +36,9 @@ CREATE TABLE payloads (id INTEGER PRIMARY KEY, head BLOB NOT NULL, bodies BLOB N
 """
 ADDED_IN_FORMAT_2 = """
 CREATE TABLE journal (id INTEGER PRIMARY KEY, number INTEGER, answers BLOB, record BLOB);
-CREATE TABLE large_cells (owner INTEGER, key BLOB, value BLOB NOT NULL, UNIQUE (owner, key));
+CREATE TABLE large_cells (
+    id INTEGER PRIMARY KEY, owner INTEGER, key BLOB, value BLOB NOT NULL, UNIQUE (owner, key)
+);
 """
 _STEP_ROWS = 10_000
 _STEP_BYTES = 16 * MIB
@@ -70,8 +72,7 @@ def migrate(db: apsw.Connection) -> Iterator[None]:
         log.info("migrating %s to storage format %d", db.filename, FORMAT_VERSION)
         with db:
             db.execute(ADDED_IN_FORMAT_2)
-            db.execute("CREATE TABLE migration AS SELECT -1 AS owner, x'' AS key")
-            _move_answers(db)
+            begin_migration(db)
             db.pragma("user_version", FORMAT_VERSION)
         yield
     while db.table_exists("main", "migration"):
@@ -85,12 +86,15 @@ def migrate(db: apsw.Connection) -> Iterator[None]:
         yield
 
 
-def _move_answers(db: apsw.Connection) -> None:
+def begin_migration(db: apsw.Connection) -> None:
+    """For a file that has the tables of format 2, and may have rows as format 1 lays them out."""
+    db.execute("CREATE TABLE migration AS SELECT -1 AS owner, x'' AS key")
     sql = (
-        "DELETE FROM cells WHERE owner = 0 AND key >= x'61' AND key < x'62' "
+        "DELETE FROM cells WHERE owner = 0 AND substr(key, 1, 1) = ? "
         "RETURNING key, CAST(value AS BLOB)"
     )
-    answers = {key[1:].decode(errors="replace"): value for key, value in db.execute(sql)}
+    rows = db.execute(sql, (FORMAT_1_ANSWERS,))
+    answers = {key[1:].decode(errors="replace"): value for key, value in rows}
     db.execute("INSERT INTO journal (answers) VALUES (?)", (seal(pack(answers)),))
 
 
@@ -106,7 +110,7 @@ def _move_large_cells(db: apsw.Connection) -> None:
         return
     del rows[leading((row[2] for row in rows), _STEP_BYTES) :]
     db.executemany(
-        "INSERT INTO large_cells SELECT * FROM cells WHERE owner = ? AND key = ?;",
+        "INSERT INTO large_cells SELECT NULL, * FROM cells WHERE owner = ? AND key = ?",
         large := [row[:2] for row in rows if row[2] > CELL_BYTES_MAX],
     )
     db.executemany("UPDATE cells SET value = x'' WHERE owner = ? AND key = ?", large)

@@ -1,51 +1,72 @@
 """Reads all that is stored, and plans how to mend what is not as it was written."""
 
 import contextlib
+from collections import deque
+from collections.abc import Sequence
 from functools import partial
 
 from keepwhile.actors.model.records import Topic
 from keepwhile.store.disk import STORE_OWNER
 from keepwhile.store.storage import Damaged
-from keepwhile.store.tools import Inspected, Progress
-from keepwhile.store.tools.check_data import DataCheck, entries_of, entry_bytes
+from keepwhile.store.tools import Inspected, Progress, entries_of
+from keepwhile.store.tools.check_cells import check_cells
+from keepwhile.store.tools.check_journal import check_journal
+from keepwhile.store.tools.check_topic import TopicCheck, entry_bytes
 from keepwhile.store.tools.check_tree import TreeCheck, label
 from keepwhile.store.tools.findings import Finding, Plan
+from keepwhile.store.tools.salvage import Hole
 
-REBUILD = "all that can be read is copied into a new file"
+_REBUILD = "all that can be read is copied into a new file"
+_ENTRIES_PER_UPDATE = 256
 
 
-def check(storage: Inspected, progress: Progress, in_doubt: range = range(0)) -> Plan:
-    """The topics with ids `in_doubt` may have had entries that are no longer there."""
+def check(storage: Inspected, progress: Progress, holes: Sequence[Hole] = ()) -> Plan:
+    """`holes` are where a damaged file had rows that did not come along into this one."""
     plan = Plan(storage.name)
     progress("Checking the database", 0, 1)
     for problem in storage.integrity_problems():
-        plan.add(Finding("file", "the database", problem, REBUILD, None))
+        plan.add(Finding("file", "the database", problem, _REBUILD, None))
     try:
-        _check_rows(storage, plan, progress, in_doubt)
+        _check_rows(storage, plan, progress, holes)
     except Damaged as damage:
-        plan.add(Finding("file", "the database", f"{damage}; the check ends here", REBUILD, None))
+        plan.add(Finding("file", "the database", f"{damage}; the check ends here", _REBUILD, None))
     return plan
 
 
-def _check_rows(storage: Inspected, plan: Plan, progress: Progress, in_doubt: range) -> None:
+def _check_rows(storage: Inspected, plan: Plan, progress: Progress, holes: Sequence[Hole]) -> None:
+    def in_hole(table: str, node_id: int) -> bool:
+        return any(hole.table == table and node_id in hole.ids for hole in holes)
+
+    def on_entry() -> None:
+        if report.entries % _ENTRIES_PER_UPDATE == 1:
+            progress("Checking entries", report.entries, total)
+
+    report = plan.report
+    changes = check_journal(storage, plan)
+    if any(hole.table == "journal" for hole in holes):
+        plan.emptied_shards.add(0)
     owners, counts = set(storage.owners()), storage.entry_counts()
-    checked = TreeCheck(storage, plan, owners | counts.keys())
-    checked.run()
-    tree, total = checked.tree, sum(counts.values())
-    for owner in sorted(owners | counts.keys()):
-        is_topic = tree.get(Topic, owner) is not None
+    with_data, total = owners | counts.keys() | changes.keys(), sum(counts.values())
+    # Data without a node looks like a delete under way, unless that node's row was lost.
+    lost_nodes = {each for each in with_data - {STORE_OWNER} if in_hole("nodes", each)}
+    tree = TreeCheck(storage, plan, with_data).run(lost_nodes)
+    for owner in sorted(with_data | dict(tree.all(Topic)).keys()):
         if owner != STORE_OWNER and owner not in tree.by_id and owner in owners:
-            plan.report.deletes_under_way += 1  # The store finishes them.
+            report.deletes_under_way += 1  # The store finishes them.
             continue
         where = "the store" if owner == STORE_OWNER else label(tree, owner)
         try:
-            for _ in DataCheck(storage, plan, owner, where).run(is_topic, owner in in_doubt):
-                if plan.report.entries % 256 == 1:
-                    progress("Checking entries", plan.report.entries, total)
-            if not is_topic and owner in counts:
+            if (record := tree.get(Topic, owner)) is None:
+                deque(check_cells(storage, plan, owner, where), maxlen=0)
                 _drop_orphan_entries(storage, plan, owner)
+                continue
+            topic, earlier = TopicCheck(storage, plan, owner, where), len(report.findings)
+            topic.check(changes.get(owner, []), on_entry)
+            in_doubt = in_hole("entries", owner) or storage.shard_of(owner) in plan.emptied_shards
+            if in_doubt or len(report.findings) > earlier:
+                topic.mend(record.type in ("classic", "quorum"), in_doubt)
         except Damaged as damage:
-            plan.add(Finding("file", where, str(damage), REBUILD, None))
+            plan.add(Finding("file", where, str(damage), _REBUILD, None))
     with contextlib.suppress(Damaged):  # Then the engine's own check has reported it.
         plan.dropped_payloads = storage.orphan_payloads()
     for payload_id in plan.dropped_payloads:

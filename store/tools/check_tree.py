@@ -42,15 +42,16 @@ def _referred_to(node: Node) -> tuple[int, ...]:
 
 
 class TreeCheck:
-    """Afterwards `tree` is the tree as a repair would leave it."""
+    """Mends a tree in memory, and plans the same for its rows."""
 
     def __init__(self, storage: Inspected, plan: Plan, with_data: set[int]) -> None:
         self._storage = storage
         self._plan = plan
         self._with_data = with_data
-        self.tree = Nodes()
+        self._tree = Nodes()
 
-    def run(self) -> None:
+    def run(self, lost: set[int]) -> Nodes:
+        """Returns the tree as a repair would leave it. `lost` nodes are known to have existed."""
         damaged: dict[int, bytes] = {}
         counters = None
         for node_id, sealed in self._storage.nodes():
@@ -60,7 +61,7 @@ class TreeCheck:
                 if not node_id:
                     counters = decoder(tuple[int, int]).decode(value)
                 elif (node := decoder(Node).decode(value)).id == node_id:
-                    self.tree.add(node)
+                    self._tree.add(node)
                 else:
                     raise Damaged
             except Damaged:
@@ -68,14 +69,15 @@ class TreeCheck:
             except msgspec.DecodeError as error:
                 text = f"node {node_id} is sound, but was written by a newer Keepwhile: {error}"
                 raise StartupError(text) from None
-        referred = {each for node in self.tree.by_id.values() for each in _referred_to(node)}
-        highest = max({0, *self.tree.by_id, *damaged, *self._with_data, *referred})
+        referred = {each for node in self._tree.by_id.values() for each in _referred_to(node)}
+        highest = max({0, *self._tree.by_id, *damaged, *self._with_data, *referred})
         if counters is None and highest:
             self._new_counters(highest, damaged.pop(0, b""))
         # In order of id, so that a vhost is back before what lives in it.
-        for node_id in sorted({*damaged, *referred} - self.tree.by_id.keys()):
+        for node_id in sorted({*damaged, *referred, *lost} - self._tree.by_id.keys()):
             self._mend(node_id, damaged.get(node_id))
         self._remove_orphans()
+        return self._tree
 
     def _new_counters(self, highest_id: int, sealed: bytes) -> None:
         self._plan.writes.nodes[0] = seal(pack((highest_id + MARGIN, time.time_ns() // 1000)))
@@ -86,14 +88,14 @@ class TreeCheck:
     def _mend(self, node_id: int, sealed: bytes | None) -> None:
         node, repair = self._stand_in(node_id)
         if node is not None:
-            self.tree.add(node)
+            self._tree.add(node)
         self._plan.writes.nodes[node_id] = seal(pack(node)) if node else None
         problem = "it is missing" if sealed is None else "it fails its checksum"
         finding = Finding("node", f"node {node_id}", problem, repair)
         self._plan.add(finding, f"node-{node_id}" if sealed else "", lambda: sealed or b"")
 
     def _stand_in(self, node_id: int) -> tuple[Node | None, str]:
-        tree = self.tree
+        tree = self._tree
         for node in tree.by_id.values():
             if isinstance(node.record, _IN_A_VHOST) and node.needs[:1] == (node_id,):
                 name = node.record.vhost
@@ -115,12 +117,12 @@ class TreeCheck:
 
     def _home_of(self, node_id: int) -> str | None:
         """The vhost of what it is bound to, or else the oldest."""
-        for _, binding in self.tree.all(Binding):
+        for _, binding in self._tree.all(Binding):
             ends = (binding.source, binding.destination)
-            for other in map(self.tree.by_id.get, ends) if node_id in ends else ():
+            for other in map(self._tree.by_id.get, ends) if node_id in ends else ():
                 if other is not None and isinstance(other.record, _IN_A_VHOST):
                     return other.record.vhost
-        return next((vhost.name for _, vhost in self.tree.all(Vhost)), None)
+        return next((vhost.name for _, vhost in self._tree.all(Vhost)), None)
 
     def _holder_of_data(self, node_id: int, vhost: str) -> Topic | Exchange:
         name = f"recovered-{node_id}"
@@ -135,7 +137,7 @@ class TreeCheck:
         return self._storage.count_cells(owner, prefix, bytes([prefix[0] + 1]))
 
     def _remove_orphans(self) -> None:
-        tree = self.tree
+        tree = self._tree
         while orphans := [
             node
             for node in tree.by_id.values()

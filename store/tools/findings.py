@@ -6,14 +6,14 @@ from typing import Literal
 from msgspec import Struct, field
 
 from keepwhile.actors.model.checksums import seal
-from keepwhile.actors.model.messages import pack
+from keepwhile.actors.model.messages import Batch, pack
 from keepwhile.store.disk import cell_place
 from keepwhile.store.storage import Writes
 
-# What a counter that was lost starts again above: more than it can have gone on unseen.
+# A lost counter starts again this far above its last known value, which it cannot have reached.
 MARGIN = 1 << 32
 
-Kind = Literal["file", "node", "cell", "entry", "orphan"]
+Kind = Literal["file", "node", "cell", "entry", "journal", "orphan"]
 
 
 class Finding(Struct, omit_defaults=True):
@@ -31,7 +31,9 @@ class Report(Struct):
     nodes: int = 0
     cells: int = 0
     entries: int = 0
+    journal_records: int = 0
     messages: int = 0
+    body_bytes: int = 0
     deletes_under_way: int = 0
     findings: list[Finding] = field(default_factory=list)
     repaired: bool = False
@@ -39,10 +41,14 @@ class Report(Struct):
 
 
 class Plan:
+    """A report, and all that a repair would write. Making a plan changes nothing."""
+
     def __init__(self, storage: str) -> None:
         self.report = Report(storage)
         self.writes = Writes()
+        self.added_entries: list[tuple[int, int, int, Batch]] = []  # Topic, position and time.
         self.dropped_payloads: list[int] = []
+        self.emptied_shards: set[int] = set()
         # By file name. They are read only for a repair, and one at a time.
         self.originals: dict[str, Callable[[], bytes]] = {}
 
@@ -54,6 +60,9 @@ class Plan:
 
     def put_cell(self, owner: int, key: bytes, value: object) -> None:
         self.writes.cells[owner, key] = seal(pack(value), cell_place(owner, key))
+
+    def delete_cell(self, owner: int, key: bytes) -> None:
+        self.writes.cells[owner, key] = None
 
 
 def as_bytes(value: object) -> bytes:

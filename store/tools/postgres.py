@@ -1,9 +1,13 @@
 """The PostgreSQL engine as the tools need it."""
 
+from collections.abc import Iterator
+
 from keepwhile.actors.cluster.directory import Directory, Unreachable
+from keepwhile.actors.cluster.map import bundle_of
 from keepwhile.actors.host.settings import StartupError
-from keepwhile.store.storage import FORMAT_VERSION
+from keepwhile.store.storage import JournalRow, refuse_newer_format
 from keepwhile.store.storage.postgres import PostgresStorage
+from keepwhile.store.storage.postgres_schema import prepare
 
 
 class InspectedPostgres(PostgresStorage):
@@ -13,11 +17,8 @@ class InspectedPostgres(PostgresStorage):
         if self._run("SELECT to_regclass('keepwhile_cluster')::text") == [(None,)]:
             raise StartupError("no broker's data in that database (storage)")
         ((version,),) = self._run("SELECT format FROM keepwhile_cluster")
-        if version > FORMAT_VERSION:
-            raise StartupError(
-                f"the database has storage format {version}, "
-                f"and this version of Keepwhile reads up to format {FORMAT_VERSION}"
-            )
+        refuse_newer_format("the database", version)
+        self._has_journal = writable or version > 1
         self._run("SET idle_in_transaction_session_timeout = 0")
         self._in_transaction = True
         if not writable:
@@ -28,6 +29,12 @@ class InspectedPostgres(PostgresStorage):
         self._run("SELECT 1 FROM keepwhile_cluster FOR UPDATE")
         if self._run("SELECT term FROM keepwhile_leases"):
             raise StartupError("a store still holds a lease: stop all stores before a repair")
+
+    def journal(self, shards: list[int]) -> Iterator[JournalRow]:
+        return super().journal(shards) if self._has_journal else iter(())
+
+    def shard_of(self, topic: int) -> int:
+        return bundle_of(topic)
 
     def integrity_problems(self) -> list[str]:
         """PostgreSQL has tools of its own for that."""
@@ -47,17 +54,21 @@ class InspectedPostgres(PostgresStorage):
     def drop_payloads(self, payload_ids: list[int]) -> None:
         self._run("DELETE FROM keepwhile_payloads WHERE id = ANY(%b::bigint[])", payload_ids)
 
+    def drop_stale_answers(self) -> None:
+        """Gateways on other hosts may be waiting for the stores, so all are kept."""
+
 
 def _end_expired_terms(url: str) -> None:
     """A store that was only frozen must not write again on what it remembers."""
     directory = Directory(url)
     try:
+        prepare(url)
         with directory.changing() as (cluster, expired):
             for name in expired:
                 del cluster.members[name]
             if expired:
                 cluster.rebalance()
     except Unreachable as error:
-        raise StartupError(f"cannot reach PostgreSQL: {error}") from None
+        raise StartupError(f"cannot repair: {error}") from None
     finally:
         directory.close()

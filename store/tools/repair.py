@@ -11,6 +11,8 @@ from keepwhile.actors.cluster.map import is_clustered
 from keepwhile.actors.host import runtime
 from keepwhile.actors.host.files import sync
 from keepwhile.actors.host.settings import Settings, StartupError
+from keepwhile.actors.model.ranges import ENDLESS
+from keepwhile.store.disk import Disk
 from keepwhile.store.storage import Damaged
 from keepwhile.store.tools import Inspected, Progress
 from keepwhile.store.tools.check import check
@@ -38,13 +40,16 @@ def repair(settings: Settings, progress: Progress) -> Report:
         names = ", ".join(process.name for process in running)
         raise StartupError(f"stop the broker before a repair; these are running: {names}")
     if not is_clustered(settings):
-        path = database_in(runtime.data_path(settings))
+        database_in(runtime.data_path(settings))
         runtime.lock_data_dir(settings)
-        report = examine(settings, progress)
-        if any(finding.kind == "file" for finding in report.findings):
-            return _rebuild(path, _new_folder(settings), progress)
-        if not report.findings:
-            return report
+    # Opening it for writing would migrate it, which sound data gives no reason for.
+    report = examine(settings, progress)
+    if not report.findings:
+        return report
+    if any(finding.kind == "file" for finding in report.findings):
+        if is_clustered(settings):
+            raise Damaged(report.findings[0].problem)
+        return _rebuild(database_in(runtime.data_path(settings)), _new_folder(settings), progress)
     with _open(settings, writable=True) as storage:
         plan = check(storage, progress)
         if plan.report.findings:
@@ -71,7 +76,13 @@ def _carry_out(storage: Inspected, plan: Plan, folder: Path) -> None:
         sync(each)
     storage.stage(plan.writes)
     storage.drop_payloads(plan.dropped_payloads)
-    storage.commit()
+    storage.drop_stale_answers()
+    for shard in plan.emptied_shards:
+        storage.delete_journal(shard, ENDLESS)
+    disk = Disk(storage)
+    for entry in plan.added_entries:
+        disk.add_entry(*entry)
+    disk.commit()
 
 
 def _rebuild(path: Path, folder: Path, progress: Progress) -> Report:
@@ -79,10 +90,8 @@ def _rebuild(path: Path, folder: Path, progress: Progress) -> Report:
     with tempfile.TemporaryDirectory(dir=folder) as workshop:
         fresh = Path(workshop) / path.name
         holes = salvage(path, fresh, progress)
-        touched = [hole.ids for hole in holes if hole.table == "entries"] or [range(0)]
-        in_doubt = range(touched[0].start, touched[-1].stop)
         with contextlib.closing(InspectedSqlite(fresh, writable=True)) as storage:
-            plan = check(storage, progress, in_doubt)
+            plan = check(storage, progress, holes)
             if stubborn := [each for each in plan.report.findings if each.kind == "file"]:
                 raise Damaged(stubborn[0].problem)
             repair = "all that could be read is in a new file"
@@ -110,6 +119,6 @@ def _lost_in(hole: Hole) -> Finding:
     start = place(hole.after) if hole.after else "the start"
     end = place(hole.before) if hole.before else "the end"
     problem = f"its rows between {start} and {end} cannot be read"
-    # A lost payload is counted with the entries that refer to it.
-    lost = None if hole.table in ("entries", "cells") else 0
+    # A lost payload or large cell is counted with the rows that refer to it.
+    lost = None if hole.table in ("entries", "cells", "journal") else 0
     return Finding("file", f"the table {hole.table}", problem, "they are lost", lost)

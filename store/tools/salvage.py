@@ -9,13 +9,21 @@ import apsw
 
 from keepwhile.actors.model.ranges import ENDLESS
 from keepwhile.store.storage.sqlite import SqliteStorage
+from keepwhile.store.storage.sqlite_schema import begin_migration
 from keepwhile.store.tools import Progress
 from keepwhile.store.tools.sqlite import open_snapshot
 
 RowKey = tuple[Any, ...]
 
 # Each table's primary key, which is also its first columns.
-_KEYS = {"nodes": "id", "cells": "owner, key", "entries": "topic, end", "payloads": "id"}
+_KEYS = {
+    "nodes": "id",
+    "cells": "owner, key",
+    "large_cells": "id",
+    "entries": "topic, end",
+    "payloads": "id",
+    "journal": "id",
+}
 _UNREADABLE = (apsw.CorruptError, apsw.IOError, apsw.TooBigError, UnicodeDecodeError)
 _CELL_KEY_BYTES = 64
 
@@ -115,11 +123,7 @@ def salvage(damaged: Path, fresh: Path, progress: Progress) -> list[Hole]:
                 marks = ", ".join("?" * len(row))
                 target.execute(f"INSERT OR IGNORE INTO {name} VALUES ({marks})", row)
             holes += table.holes
-        # Data without a node looks like a delete under way. With a damaged node it is rescued.
-        for hole in (hole for hole in holes if hole.table == "nodes"):
-            target.execute(
-                "INSERT OR IGNORE INTO nodes "
-                "SELECT DISTINCT owner, x'' FROM cells WHERE owner >= ? AND owner < ?",
-                (hole.ids.start, hole.ids.stop),
-            )
+        # A large cell outlives its row in `cells`.
+        target.execute("INSERT OR IGNORE INTO cells SELECT owner, key, x'' FROM large_cells")
+        begin_migration(target)
     return holes

@@ -1,5 +1,6 @@
 """The SQLite engine as the tools need it."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +48,14 @@ class InspectedSqlite(SqliteStorage):
             self._path, self._db = path, open_snapshot(path)
             self._run = self._db.cursor().execute
 
-    def _rows(self, sql: str, *values: Any) -> list[Any]:
+    def query(self, sql: str, *values: Any) -> Iterator[Any]:
         try:
-            return self._db.execute(sql, values).fetchall()
+            yield from self._db.execute(sql, values)
         except (apsw.CorruptError, apsw.IOError) as error:
             raise Damaged(f"SQLite cannot read it: {error}") from error
+
+    def shard_of(self, topic: int) -> int:
+        return 0
 
     def integrity_problems(self) -> list[str]:
         problems = []
@@ -63,16 +67,21 @@ class InspectedSqlite(SqliteStorage):
         return [] if problems == ["ok"] else problems
 
     def entry_counts(self) -> dict[int, int]:
-        return dict(self._rows("SELECT topic, count(*) FROM entries GROUP BY topic"))
+        return dict(self.query("SELECT topic, count(*) FROM entries GROUP BY topic"))
 
     def orphan_payloads(self) -> list[int]:
         sql = "SELECT id FROM payloads EXCEPT SELECT payload FROM entries"
-        return [payload_id for (payload_id,) in self._rows(sql)]
+        return [payload_id for (payload_id,) in self.query(sql)]
 
     def payload(self, payload_id: int) -> bytes:
         sql = "SELECT CAST(head AS BLOB), CAST(bodies AS BLOB) FROM payloads WHERE id = ?"
-        return b"".join(self._rows(sql, payload_id)[0])
+        return b"".join(next(self.query(sql, payload_id)))
 
     def drop_payloads(self, payload_ids: list[int]) -> None:
         self._begin()
         self._many("DELETE FROM payloads WHERE id = ?", [(each,) for each in payload_ids])
+
+    def drop_stale_answers(self) -> None:
+        self._begin()
+        self._answers = {}
+        self._append([], {})

@@ -24,7 +24,7 @@ from tests.system.faults.support import (
 
 pytestmark = pytest.mark.long
 
-PAGE_BYTES = 8192
+PAGE_BYTES = 16384
 NUMBERS = [b"number-%04d-" % number + bytes(300) for number in range(200)]
 
 

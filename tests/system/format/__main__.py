@@ -14,13 +14,15 @@ from keepwhile.client import Client
 from keepwhile.store.cluster.mail import Mail
 from keepwhile.store.disk import STORE_OWNER, Disk
 from keepwhile.store.metadata.metadata import _change_key
+from keepwhile.store.storage import FORMAT_VERSION
 from keepwhile.store.storage.sqlite import FILE_NAME, SqliteStorage
 from keepwhile.testing import Broker
 from tests.gateway.mqtt.raw import CONNACK, PUBLISH, PUBREC, PUBREL, Raw, Will, connect_packet
 from tests.harness.protocols import PROTOCOLS, Letter, Login
 from tests.harness.support import eventually
-from tests.system.format import DAY_SECONDS, FIXTURE, LARGE_BODY, LONG_NAME, MADE_SECONDS, set_clock
+from tests.system.format import DAY_SECONDS, HERE, LARGE_BODY, LONG_NAME, MADE_SECONDS, set_clock
 
+FIXTURE = HERE / f"format-{FORMAT_VERSION}"
 DAY_MS = 1000 * DAY_SECONDS
 FOR_EVER = 0xFFFFFFFF
 

@@ -1,6 +1,5 @@
 """Whatever the code can store, the fixture holds. If not, add it to the program that makes it."""
 
-import shutil
 from contextlib import closing
 from pathlib import Path
 from typing import get_args
@@ -19,7 +18,7 @@ from keepwhile.store.storage.sqlite import SqliteStorage
 from keepwhile.store.storage.structures import CursorState, LogState
 from keepwhile.store.topics.log import VIEW
 from tests.system.faults.support import check, database, flip
-from tests.system.format import FIXTURE
+from tests.system.format import sqlite_copy
 
 KEYS = {name: value for name, value in vars(Key).items() if name.isupper()}
 ADDED_IN_FORMAT_2 = {Key.RELEASED_PAGE, Key.CURSOR_PAGE, Key.CARRIED}
@@ -32,7 +31,7 @@ STRUCTURES = (
 
 @pytest.fixture
 def folder(tmp_path):
-    return Path(shutil.copytree(FIXTURE, tmp_path / "data"))
+    return sqlite_copy(1, tmp_path / "data")
 
 
 @pytest.fixture

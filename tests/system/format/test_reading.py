@@ -1,6 +1,5 @@
-"""Opens a copy of the fixture, and reads everything in it through clients."""
+"""Opens a copy of each fixture, and reads everything in it through clients."""
 
-import shutil
 from contextlib import closing
 
 import pytest
@@ -9,16 +8,37 @@ from keepwhile.testing import Broker
 from tests.gateway.mqtt.raw import CONNACK, PUBCOMP, PUBLISH, PUBREC, PUBREL, Raw, connect_packet
 from tests.harness.support import eventually
 from tests.system.faults.support import connect, connect_pika, take, topic
-from tests.system.format import DAY_SECONDS, FIXTURE, LARGE_BODY, LONG_NAME, MADE_SECONDS, set_clock
+from tests.system.format import (
+    DAY_SECONDS,
+    LARGE_BODY,
+    LONG_NAME,
+    MADE_SECONDS,
+    postgres_copy,
+    set_clock,
+    sqlite_copy,
+)
 
 
-def opened_copy(tmp_path_factory):
-    return Broker(data_dir=shutil.copytree(FIXTURE, tmp_path_factory.mktemp("format") / "data"))
+@pytest.fixture(
+    scope="module",
+    params=[("sqlite", 1), pytest.param(("postgresql", 1), marks=pytest.mark.long)],
+    ids=lambda param: "{}-{}".format(*param),
+)
+def open_copy(request, tmp_path_factory):
+    engine, version = request.param
+
+    def open_copy():
+        if engine == "sqlite":
+            return Broker(data_dir=sqlite_copy(version, tmp_path_factory.mktemp("format") / "data"))
+        empty = request.getfixturevalue("postgres").create_database()
+        return Broker(storage=postgres_copy(version, empty))
+
+    return open_copy
 
 
 @pytest.fixture(scope="module")
-def opened(tmp_path_factory):
-    with opened_copy(tmp_path_factory) as broker:
+def opened(open_copy):
+    with open_copy() as broker:
         yield broker
 
 
@@ -160,8 +180,8 @@ def test_unfinished_exchanges_of_packets_go_on(opened):
         assert receiver.receive_until(b"end") == []
 
 
-def test_what_falls_due_a_day_after_it_was_made(tmp_path_factory):
-    with opened_copy(tmp_path_factory) as broker, connect(broker) as client:
+def test_what_falls_due_a_day_after_it_was_made(open_copy):
+    with open_copy() as broker, connect(broker) as client:
         assert texts(client.peek("deadlines")) == ["lasting", "fleeting"]
         assert client.get("reminders") is None
         set_clock(broker, MADE_SECONDS + 2 * DAY_SECONDS)

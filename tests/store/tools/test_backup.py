@@ -6,20 +6,20 @@ from tests.harness.support import eventually
 from tests.system.chaos.ledger import Fate
 from tests.system.chaos.workload import FLOWS, Workload
 from tests.system.faults.support import connect, findings, keepwhile
+from tests.system.format import sqlite_copy
 
 pytestmark = pytest.mark.long
 
 
-def test_a_backup_taken_under_load_restores_with_all_that_was_confirmed(
-    own_broker, make_broker, tmp_path
-):
+def test_a_backup_taken_under_load_restores_with_all_that_was_confirmed(make_broker, tmp_path):
+    broker = make_broker()
     folder, flow = tmp_path / "nightly" / "copy", FLOWS[0]
-    with connect(own_broker) as client:  # Enough to be copied in several steps.
+    with connect(broker) as client:  # Enough to be copied in several steps.
         client.declare_queue("bulk")
         client.publish_batch("bulk", [bytes(100_000)] * 200).check()
-    with Workload(own_broker, rate=3000, flows=[flow]) as workload:
+    with Workload(broker, rate=3000, flows=[flow]) as workload:
         confirmed_before = eventually(lambda: workload.count(Fate.CONFIRMED))
-        ran = keepwhile("backup", folder, "--data-dir", own_broker.data_dir)
+        ran = keepwhile("backup", folder, "--data-dir", broker.data_dir)
         assert ran.returncode == 0, ran.stderr
         workload.await_progress()
         workload.finish()
@@ -41,10 +41,11 @@ def test_a_backup_taken_under_load_restores_with_all_that_was_confirmed(
     assert bodies[:-1] == list(map(workload.ledgers[flow].body, range(len(bodies) - 1)))
 
 
-def test_a_backup_that_cannot_be_made_says_why_and_leaves_nothing(own_broker, tmp_path):
+def test_a_backup_that_cannot_be_made_says_why_and_leaves_nothing(tmp_path, tmp_path_factory):
+    data = sqlite_copy(1, tmp_path_factory.mktemp("broker") / "data")
     (tmp_path / "precious").write_text("kept")
     for arguments, cause in (
-        ((tmp_path, "--data-dir", own_broker.data_dir), "is not empty"),
+        ((tmp_path, "--data-dir", data), "is not empty"),
         ((tmp_path / "new", "--data-dir", tmp_path / "absent"), "no broker's data in"),
         ((tmp_path / "new", "--storage", "postgresql:///keepwhile"), "pg_dump"),
     ):

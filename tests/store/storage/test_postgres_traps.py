@@ -12,9 +12,10 @@ import pytest
 
 from keepwhile.actors.host.settings import StartupError
 from keepwhile.actors.model.ranges import ENDLESS
-from keepwhile.store.storage import EntryRow, OutcomeUnknown, Payload, Writes
+from keepwhile.store.storage import EntryRow, JournalRow, OutcomeUnknown, Payload, Writes
 from keepwhile.testing import Broker, BrokerError
 from tests.harness.support import eventually
+from tests.store.storage.relay import Relay
 from tests.system.cluster.support import begin_term
 
 psycopg = pytest.importorskip("psycopg", reason="PostgreSQL tests need the extra 'postgres'")
@@ -68,6 +69,18 @@ def stage(storage, node=b"node"):
     storage.stage(writes)
 
 
+def append(storage, record=b"node"):
+    """The usual commit, which is one statement and needs no COMMIT."""
+    writes = Writes()
+    writes.journal.append(JournalRow(0, 1, record))
+    writes.answers["gateway"] = record[:4]
+    storage.stage(writes)
+
+
+def alter_database(postgres, url, setting):
+    postgres.sql(f"ALTER DATABASE {url.rpartition('/')[2]} SET {setting}")
+
+
 def end_the_wait(postgres, function):
     eventually(lambda: postgres.sql(f"SELECT {function}(pid) {WAITING_FOR_STANDBY}") == "t")
 
@@ -81,15 +94,17 @@ def test_a_store_that_was_taken_over_can_change_nothing(take_over, directory):
         with pytest.raises(OutcomeUnknown, match="taken over"):
             change()
         old.rollback()
-    assert new.nodes() == [(1, b"before")]
+    append(old, b"late")
+    with pytest.raises(OutcomeUnknown, match="taken over"):
+        old.commit()
+    assert (new.nodes(), list(new.journal([0]))) == ([(1, b"before")], [])
+    assert directory.read_for_good("gateway", [1])[1] == {1: b"before"}
     assert (directory.renew(1), directory.renew(2)) == (False, True)
 
 
 def test_a_takeover_ends_the_open_transaction_of_a_frozen_store(take_over, directory):
     frozen = take_over()
     stage(frozen)
-    # As if it froze in the middle of a statement, where this timeout does not apply.
-    frozen.database.connection.execute("SET idle_in_transaction_session_timeout = 0")
     assert directory.renew(1)
     new = take_over()
     with pytest.raises(OutcomeUnknown):
@@ -108,12 +123,14 @@ def test_a_takeover_waits_for_a_commit_that_it_cannot_end(take_over, postgres, t
 
 
 @pytest.mark.parametrize("ending", ["pg_cancel_backend", "pg_terminate_backend"])
+@pytest.mark.parametrize("write", [stage, append])
 def test_a_commit_that_no_standby_has_is_not_confirmed(
-    take_over, directory, postgres, threads, lose_standby, ending
+    take_over, database, directory, postgres, threads, lose_standby, ending, write
 ):
+    alter_database(postgres, database, "client_min_messages = error")
     storage = take_over()
     lose_standby()
-    stage(storage)
+    write(storage)
     committing = threads.submit(storage.commit)
     end_the_wait(postgres, ending)
     with pytest.raises(OutcomeUnknown):
@@ -130,7 +147,7 @@ def test_a_commit_that_no_standby_has_is_not_confirmed(
 
 def test_a_failed_transaction_is_not_confirmed(take_over):
     storage = take_over()
-    stage(storage)
+    storage.delete_cells(1, 10)
     with pytest.raises(psycopg.DataError):
         storage.database.connection.execute("SELECT 1 / 0")
     with pytest.raises(OutcomeUnknown, match="ROLLBACK"):
@@ -164,10 +181,57 @@ def test_stores_free_shared_payloads_in_any_order_without_deadlock(
     assert one._run("SELECT id FROM keepwhile_payloads") == []
 
 
-def test_commits_wait_for_the_disk_whatever_the_database_says(database, postgres, closed_later):
-    postgres.sql(f"ALTER DATABASE {database.rpartition('/')[2]} SET synchronous_commit = off")
+@pytest.mark.parametrize(
+    ("setting", "given", "used"),
+    [
+        ("synchronous_commit", "off", "on"),
+        ("synchronous_commit", "local", "on"),
+        ("synchronous_commit", "remote_write", "on"),
+        ("synchronous_commit", "remote_apply", "remote_apply"),
+        ("default_transaction_isolation", "serializable", "read committed"),
+        ("statement_timeout", "1s", "0"),
+        ("tcp_keepalives_idle", "7200", "1"),
+        ("tcp_user_timeout", "0", "3000"),
+    ],
+)
+def test_a_session_has_what_it_needs_whatever_the_database_says(
+    database, postgres, closed_later, setting, given, used
+):
+    alter_database(postgres, database, f"{setting} = '{given}'")
     storage = closed_later(PostgresStorage(database, 1))
-    assert storage._run("SHOW synchronous_commit") == [("on",)]
+    assert storage._run(f"SHOW {setting}") == [(used,)]
+
+
+def test_a_reload_of_the_server_does_not_weaken_a_session(database, postgres, closed_later):
+    storage = closed_later(PostgresStorage(database, 1))
+    try:
+        postgres.configure("synchronous_commit", "remote_apply")
+        storage._run("SELECT 1")
+        postgres.configure("synchronous_commit", "off")
+        assert storage._run("SHOW synchronous_commit") == [("remote_apply",)]
+    finally:
+        postgres.configure("synchronous_commit", "on")
+
+
+def test_a_database_without_an_encoding_works(postgres, closed_later):
+    """`initdb` makes such a one where LANG is not set."""
+    postgres.sql("CREATE DATABASE ascii OWNER keepwhile ENCODING SQL_ASCII TEMPLATE template0")
+    url = postgres.create_database().rpartition("/")[0] + "/ascii"
+    assert "the primary alone" in prepare(url)
+    directory = closed_later(Directory(url))
+    assert begin_term(directory, "störe") == 1
+    assert list(directory.read()[0].members) == ["störe"]
+
+
+def test_a_host_that_stops_halfway_through_the_map_does_not_keep_it_locked(
+    database, directory, closed_later, threads
+):
+    relay = closed_later(Relay(database, stop_after=b"UPDATE keepwhile_cluster"))
+    stopped = threads.submit(begin_term, closed_later(Directory(relay.url)), "stopped")
+    assert relay.stopped.wait(30)
+    assert begin_term(directory, "other") == 1
+    with pytest.raises(Unreachable):
+        stopped.result()
 
 
 def test_a_server_without_fsync_is_refused(database, postgres):

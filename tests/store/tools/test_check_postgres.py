@@ -1,13 +1,12 @@
 import pytest
 
-from tests.harness.postgres import database, postgres  # noqa: F401
 from tests.harness.support import eventually
 from tests.system.faults.support import check, connect, findings, keepwhile, take, topic
 
 pytestmark = pytest.mark.long
 
 
-def test_check_and_repair_work_on_postgresql(postgres, database, make_broker):  # noqa: F811
+def test_check_and_repair_work_on_postgresql(postgres, database, make_broker):
     broker = make_broker(storage=database)
     with connect(broker) as client:
         client.declare_queue("orders")

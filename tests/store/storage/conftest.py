@@ -1,0 +1,1 @@
+from tests.harness.postgres import database, postgres  # noqa: F401
