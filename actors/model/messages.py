@@ -125,7 +125,7 @@ class Batch(Struct, array_like=True, gc=False):
         return Messages(self.encoding, self.persistent, routes, head.properties, bodies, head.facts)
 
 
-class Messages(Struct, gc=False):
+class Messages(Struct, array_like=True, omit_defaults=True, gc=False):
     """Parallel lists with one item per message. `facts` is None when no message has any."""
 
     encoding: Encoding

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from keepwhile.actors.model.records import Topic
-from keepwhile.store.disk import STORE_OWNER
+from keepwhile.store.disk import STORE_OWNER, Key
 from keepwhile.store.storage import Damaged
-from keepwhile.store.tools import Inspected, Progress, entries_of
+from keepwhile.store.tools import Inspected, Progress, cells_of, entries_of
 from keepwhile.store.tools.check_cells import check_cells
 from keepwhile.store.tools.check_journal import check_journal
 from keepwhile.store.tools.check_topic import TopicCheck, entry_bytes
@@ -50,8 +50,11 @@ def _check_rows(storage: Inspected, plan: Plan, progress: Progress, holes: Seque
     # Data without a node looks like a delete under way, unless that node's row was lost.
     lost_nodes = {each for each in with_data - {STORE_OWNER} if in_hole("nodes", each)}
     tree = TreeCheck(storage, plan, with_data).run(lost_nodes)
+    # In a cluster, a topic's data may start to go before the tree's owner has removed its node.
+    notes = (key for key, _ in cells_of(storage, STORE_OWNER) if key.startswith(Key.CONDEMNED))
+    existing = {STORE_OWNER, *tree.by_id} - {int.from_bytes(key[1:]) for key in notes}
     for owner in sorted(with_data | dict(tree.all(Topic)).keys()):
-        if owner != STORE_OWNER and owner not in tree.by_id and owner in owners:
+        if owner not in existing and (owner in owners or owner in tree.by_id):
             report.deletes_under_way += 1  # The store finishes them.
             continue
         where = "the store" if owner == STORE_OWNER else label(tree, owner)
