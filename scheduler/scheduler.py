@@ -7,7 +7,7 @@ import secrets
 from functools import partial
 from typing import Any, cast
 
-from keepwhile.actors.cluster.stores import Stores
+from keepwhile.actors.cluster.stores import open_stores
 from keepwhile.actors.host.settings import Settings, StartupError
 from keepwhile.actors.host.tuning import process_gauges
 from keepwhile.actors.link import frames
@@ -33,7 +33,7 @@ class Scheduler:
         loop = asyncio.get_running_loop()
         self.ready: asyncio.Future[None] = loop.create_future()
         self.refused: asyncio.Future[StartupError] = loop.create_future()
-        self.stores = Stores(self, Identity("scheduler", name, secrets.token_hex(8)), dial)
+        self.stores = open_stores(self, Identity("scheduler", name, secrets.token_hex(8)), dial)
         self.runners: dict[str, Runner] = {}
         for job_name in JOBS:
             job = cast(Job, importlib.import_module(f"keepwhile.scheduler.jobs.{job_name}"))

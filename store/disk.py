@@ -9,7 +9,7 @@ from typing import Any, Final
 import msgspec
 
 from keepwhile.actors.model.checksums import crc32, seal, unseal
-from keepwhile.actors.model.messages import Batch, Bodies, decoder, pack
+from keepwhile.actors.model.messages import Batch, decoder, pack
 from keepwhile.actors.model.records import Node
 from keepwhile.actors.model.vocabulary import Encoding
 from keepwhile.store.storage import Damaged, EntryRow, Payload, Storage, Writes
@@ -71,7 +71,7 @@ def read_entry(row: EntryRow) -> Batch:
     encoding, persistent, has_facts = _BATCH.unpack_from(head)
     count = row.end - row.first
     head = head[_BATCH.size :]
-    return Batch(Encoding(encoding), persistent, count, row.size, has_facts, head, Bodies(bodies))
+    return Batch(Encoding(encoding), persistent, count, row.size, has_facts, head, bytes(bodies))
 
 
 class Disk:
@@ -174,7 +174,7 @@ class Disk:
         known = self._payloads.get(id(batch))
         if known is None:
             head = _BATCH.pack(batch.encoding, batch.persistent, batch.has_facts) + batch.head
-            bodies = batch.bodies.data
+            bodies = batch.bodies
             known = (batch, Payload(head, bodies), crc32(bodies, crc32(head)))
             self._payloads[id(batch)] = known
         end, size = first + batch.count, batch.size

@@ -24,7 +24,7 @@ from keepwhile.actors.link.frames import (
 from keepwhile.actors.model import records
 from keepwhile.actors.model.messages import pack
 from keepwhile.actors.model.records import Removal
-from keepwhile.actors.model.vocabulary import TAKEN_OVER, Outcome, Refused
+from keepwhile.actors.model.vocabulary import Outcome, Refused
 from keepwhile.store.topics.consumer import Consumer, Pool
 
 if TYPE_CHECKING:
@@ -65,7 +65,6 @@ class Peer:
         self.pong_due = False
         self.revision = 0
         self.outbox: list[Notice] = []
-        self.echoes: frames.Echoes = {}
         self.synced = True  # Whether it has reported its consumers to this store.
         self.resyncing = False
         self.refused_in_frame = False  # Whether a publish of the frame being applied was.
@@ -161,7 +160,7 @@ class Peers:
     def link_lost(self, address: Address) -> None:
         self._hellos_waiting.pop(address, None)
         if peer := self.by_address.pop(address, None):
-            peer.address, peer.outbox, peer.echoes = None, [], {}
+            peer.address, peer.outbox = None, []
             # Until it has reported what it holds, a delivery would be missing from that report.
             for consumer in peer.consumers.values():
                 consumer.byte_credit = 0
@@ -305,7 +304,7 @@ class Peers:
 
     def announce(self, delta: Delta, removals: list[Removal]) -> None:
         awaited = any(node.record.routing for node in delta.put) or any(
-            each.why == TAKEN_OVER or (each.node.record.replicated and each.node.record.routing)
+            each.taken_over or (each.node.record.replicated and each.node.record.routing)
             for each in removals
         )
         if awaited:
@@ -315,9 +314,9 @@ class Peers:
         for peer in gateways:
             peer.notify(delta)
 
-    def end_connection(self, peer: Peer, number: int, why: str) -> None:
+    def end_connection(self, peer: Peer, number: int, taken_over: bool) -> None:
         consumers = list(peer.by_connection.get(number, {}).values())
-        if why != TAKEN_OVER:
+        if not taken_over:
             peer.release(consumers)
             return
         # Its gateway does not know yet, and may have its last acknowledgements on the way.
@@ -366,8 +365,7 @@ class Peers:
             if peer.outbox or peer.pong_due:
                 peer.sent += 1
                 notices = Notices(peer.sent, peer.pong, peer.durable, peer.outbox)
-                outgoing.append((address, codec.encode_down(notices, peer.echoes)))
-                peer.echoes.clear()
+                outgoing.append((address, codec.encode(notices)))
                 peer.outbox, peer.pong_due, peer.ponged_at = [], False, now
         while self._leaving:
             leaver = self._leaving.pop()

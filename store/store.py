@@ -151,17 +151,12 @@ class Store:
         answers = peer.answers
         while answers and (oldest := next(iter(answers))) <= frame.answered:
             del answers[oldest]
-        at, peer.refused_in_frame = 1, False
-        for sequence, raw, extra in frame.commands:
-            try:
-                command = self._codec.decode_command(raw, parts[at : at + extra] if extra else ())
-            except msgspec.DecodeError as error:
-                peer.notify(Failure(sequence, Code.INVALID, f"invalid value: {error}"))
+        peer.refused_in_frame = False
+        for sequence, command in self._codec.commands_of(frame, parts):
+            if isinstance(command, Refused):
+                peer.notify(Failure(sequence, command.code, command.text))
             else:
-                if extra and sequence and type(command) is commands.Publish:
-                    peer.echoes[command.batch.bodies] = sequence
                 self._run(peer, sequence, command)
-            at += extra
         if peer.resyncing:
             peer.resyncing = False
             self.peers.update_resyncing()
@@ -299,7 +294,7 @@ class Store:
                 self.topics.condemned.discard(node.id)
             case records.Connection():
                 if peer := self.peers.by_incarnation.get(record.gateway):
-                    self.peers.end_connection(peer, record.number, removal.why)
+                    self.peers.end_connection(peer, record.number, removal.taken_over)
             case records.Gateway():
                 self.peers.remove(record.incarnation)
             case records.Will() if cascaded:

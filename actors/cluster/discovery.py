@@ -11,11 +11,12 @@ from functools import partial
 from typing import TypeVar
 
 from keepwhile.actors.cluster.map import ClusterMap, Member, cluster_keys, is_clustered
-from keepwhile.actors.cluster.stores import Seat, Stores
+from keepwhile.actors.cluster.stores import ClusterStores, StoreTerm
 from keepwhile.actors.host import runtime
 from keepwhile.actors.host.settings import Settings
 from keepwhile.actors.link.dialer import Dialer
 from keepwhile.actors.link.link import Dial
+from keepwhile.actors.link.stores import Stores
 
 log = logging.getLogger(__name__)
 
@@ -68,33 +69,34 @@ class Discovery:
         looked_at = 0.0
         while True:
             stores = current()
+            assert isinstance(stores, ClusterStores)
             if loop.time() - looked_at > _CALM_SECONDS or not all(
                 each.leased for each in stores.links
             ):
                 looked_at = loop.time()
                 try:
-                    await self._look(stores, current)
+                    await self._look(stores)
                 except Unreachable as error:
                     self._report(f"waiting for the database: {error}")
                 except Exception as error:  # Such as a map of a newer format.
                     self._report(f"cannot follow the cluster's map: {error!r}")
             await asyncio.sleep(_URGENT_SECONDS)
 
-    async def _look(self, stores: Stores, current: Callable[[], Stores]) -> None:
-        terms = [link.term for link in stores.links]
+    async def _look(self, stores: ClusterStores) -> None:
+        identity, terms = stores.identity, [link.term for link in stores.links]
         cluster, _ = await _in_thread(self._directory.read)
         if not _is_news(cluster, terms):
             return
-        read = partial(self._directory.read_for_good, stores.identity.incarnation, terms)
+        read = partial(self._directory.read_for_good, identity.incarnation, terms)
         cluster, answers = await _in_thread(read)
-        if _is_news(cluster, terms) and stores is current():
+        if _is_news(cluster, terms) and stores.identity == identity:
             self._problem = ""
-            seats = {
-                member.term: Seat(name, self._dial(name, member), member.serving)
+            serving = {
+                member.term: StoreTerm(name, self._dial(name, member), member.serving)
                 for name, member in cluster.members.items()
                 if member.serving
             }
-            stores.rearrange(seats, answers)
+            stores.rearrange(serving, answers)
 
     def _dial(self, name: str, member: Member) -> Dial:
         keys = self._keys

@@ -1,81 +1,151 @@
-"""How frames and commands are encoded on a link."""
+"""How frames and commands are encoded on a link.
+
+A frame is the first part of a ZeroMQ message. What is large follows it as parts of its own, so
+that it is not copied:
+
+    a Turn:   | Turn | for each command: the command, if it is large; its large bodies |
+    Notices:  | Notices | each distinct large body |
+
+A body travels apart if it is the only one of its run, whose `bodies` is then empty.
+"""
 
 # Compiled by mypyc.
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final, get_args
 
+import msgspec
 from msgspec import Raw, Struct, msgpack
+from msgspec.structs import replace
 
-from keepwhile.actors.link.commands import COMMANDS, Command
-from keepwhile.actors.link.frames import Buffer, Echoes, Hello, Notices, Reset, Turn
-from keepwhile.actors.model.messages import Bodies, decoder
+from keepwhile.actors.link.commands import COMMANDS, Command, Publish
+from keepwhile.actors.link.frames import NOTHING, Buffer, Deliver, Hello, Notices, Reset, Turn
+from keepwhile.actors.model.messages import Messages, decoder, pack
+from keepwhile.actors.model.vocabulary import Code, Refused
 
-# Bodies of this size ride as ZeroMQ frames of their own, which are not copied.
-_OWN_FRAME_BYTES: Final = 32 * 1024
-_NO_PARTS: Final[Iterator[Buffer]] = iter(())
+OWN_PART_BYTES: Final = 64 * 1024
+
+_UNENCODABLE: Final = (TypeError, ValueError, OverflowError, RecursionError)
 
 
 class Codec:
-    """Encodes and decodes, moving large bodies to and from extra frames.
-
-    In their place stands 0, or the number of the receiver's own unanswered publish that has them.
-    So a message that is delivered through the gateway that it came from does not travel back.
-    """
-
-    def __init__(self, bodies_sent: Callable[[int], Buffer] | None = None) -> None:
-        self._bodies_sent = bodies_sent
-        self._echoes: Echoes = {}
-        self._outgoing: list[Buffer] = []
-        self._incoming: Iterator[Buffer] = _NO_PARTS
-        self._encode = msgpack.Encoder(enc_hook=self._detach).encode
+    def __init__(self) -> None:
         any_command = functools.reduce(operator.or_, COMMANDS)
-        self._command: msgpack.Decoder[Any] = msgpack.Decoder(any_command, dec_hook=self._attach)
-        self._up = msgpack.Decoder(Hello | Turn)
-        self._down = msgpack.Decoder(Notices | Reset, dec_hook=self._attach)
-
-    def _detach(self, value: Any) -> Buffer | int:
-        if not isinstance(value, Bodies):
-            raise NotImplementedError(f"cannot encode {type(value).__name__}")
-        if len(value.data) < _OWN_FRAME_BYTES:
-            return value.data
-        if value in self._echoes:
-            return self._echoes[value]
-        self._outgoing.append(value.data)
-        return 0
-
-    def _attach(self, _type: type, value: Any) -> Bodies:
-        if isinstance(value, bytes):
-            return Bodies(value)
-        if value and self._bodies_sent is not None:
-            return Bodies(self._bodies_sent(value))
-        return Bodies(next(self._incoming))
+        self._command: Callable[[Any], Command[Any]] = msgpack.Decoder(any_command).decode
+        self._up: Callable[[Any], Hello | Turn] = msgpack.Decoder(Hello | Turn).decode
+        self._down: Callable[[Any], Notices | Reset] = msgpack.Decoder(Notices | Reset).decode
 
     def encode(self, value: Struct) -> list[Buffer]:
+        """The parts of a command, or of any frame but a `Turn`."""
         parts: list[Buffer] = [b""]
-        self._outgoing = parts
-        parts[0] = self._encode(value)
+        if isinstance(value, Publish):
+            value = _publish_without_large_bodies(value, parts)
+        elif isinstance(value, Notices):
+            value = _notices_without_large_bodies(value, parts)
+        try:
+            parts[0] = pack(value)
+        except _UNENCODABLE as error:
+            raise _unstorable(error) from None
         return parts
 
-    def encode_down(self, frame: Notices | Reset, echoes: Echoes) -> list[Buffer]:
-        self._echoes = echoes
-        return self.encode(frame)
+    def encode_turn(self, turn: Turn, commands: list[tuple[int, list[Buffer]]]) -> list[Buffer]:
+        """Fills an empty turn with encoded commands, each under its sequence number."""
+        message: list[Buffer] = [b""]
+        listed = turn.commands
+        for sequence, parts in commands:
+            if len(parts[0]) >= OWN_PART_BYTES:
+                listed.append((sequence, NOTHING, len(parts)))
+                message += parts
+            else:
+                listed.append((sequence, Raw(parts[0]), len(parts) - 1))
+                message += parts[1:]
+        message[0] = pack(turn)
+        return message
 
     def decode_up(self, part: Buffer) -> Hello | Turn:
-        frame: Hello | Turn = self._up.decode(part)
-        return frame
+        return self._up(part)
 
-    def decode_command(self, raw: Raw, extra: Sequence[Buffer]) -> Command[Any]:
-        self._incoming = iter(extra) if extra else _NO_PARTS
-        command: Command[Any] = self._command.decode(raw)
+    def commands_of(
+        self, turn: Turn, parts: Sequence[Buffer]
+    ) -> list[tuple[int, Command[Any] | Refused]]:
+        """Each is decoded on its own, so that a bad one costs only itself."""
+        commands: list[tuple[int, Command[Any] | Refused]] = []
+        at = 1
+        for sequence, raw, count in turn.commands:
+            try:
+                command = self._joined(raw, parts[at : at + count]) if count else self._command(raw)
+                commands.append((sequence, command))
+            except (msgspec.DecodeError, IndexError) as error:
+                commands.append((sequence, Refused(Code.INVALID, f"invalid value: {error}")))
+            at += count
+        return commands
+
+    def _joined(self, raw: Raw, parts: Sequence[Buffer]) -> Command[Any]:
+        at = int(raw == NOTHING)
+        command = self._command(parts[0] if at else raw)
+        if isinstance(command, Publish):
+            for run in command.runs:
+                if not run.bodies:
+                    run.bodies.append(bytes(parts[at]))
+                    at += 1
         return command
 
     def decode_down(self, parts: Sequence[Buffer]) -> Notices | Reset:
-        self._incoming = iter(parts[1:])
-        frame: Notices | Reset = self._down.decode(parts[0])
+        frame = self._down(parts[0])
+        if len(parts) > 1 and isinstance(frame, Notices):
+            bodies = [bytes(part) for part in parts[1:]]
+            for index, body in frame.large_bodies:
+                notice = frame.notices[index]
+                if isinstance(notice, Deliver) and notice.messages is not None:
+                    notice.messages.bodies.append(bodies[body])
         return frame
+
+
+def _is_one_large(run: Messages) -> bool:
+    bodies = run.bodies
+    return len(bodies) == 1 and len(bodies[0]) >= OWN_PART_BYTES
+
+
+def _publish_without_large_bodies(publish: Publish, parts: list[Buffer]) -> Publish:
+    runs = []
+    for run in publish.runs:
+        if _is_one_large(run):
+            parts.append(run.bodies[0])
+            run = replace(run, bodies=[])
+        runs.append(run)
+    return Publish(publish.targets, runs)
+
+
+def _notices_without_large_bodies(frame: Notices, parts: list[Buffer]) -> Notices:
+    """A body that goes to many consumers of one gateway crosses the link once."""
+    notices = list(frame.notices)
+    places: dict[int, int] = {}
+    large_bodies = []
+    for index, notice in enumerate(notices):
+        if isinstance(notice, Deliver) and notice.weight >= OWN_PART_BYTES:
+            run = notice.messages
+            if run is not None and _is_one_large(run):
+                body = run.bodies[0]
+                if id(body) not in places:
+                    places[id(body)] = len(places)
+                    parts.append(body)
+                large_bodies.append((index, places[id(body)]))
+                notices[index] = replace(notice, messages=replace(run, bodies=[]))
+    return replace(frame, notices=notices, large_bodies=large_bodies) if places else frame
+
+
+def check_sendable(value: object, read: Callable[[bytes], object]) -> None:
+    """Refuses a client's value that would spoil a command which other clients share."""
+    try:
+        read(pack(value))
+    except (msgspec.DecodeError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise _unstorable(error) from None
+
+
+def _unstorable(error: BaseException) -> Refused:
+    return Refused(Code.INVALID, f"a value cannot be stored: {error}")
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from msgspec import Struct, field
 
-from keepwhile.actors.model.messages import Batch
+from keepwhile.actors.model.messages import Messages
 from keepwhile.actors.model.records import CellWrite, Path, Record, Removal
 from keepwhile.actors.model.reports import (
     DelayedMessage,
@@ -146,17 +146,24 @@ class Verdict(IntEnum):
     CLOSING = 5
     THROTTLED = 6
     SEALED = 7
+    FAILED = 8  # A fault of the store's hit this run only. Its outcome is unknown.
 
 
 class Refusal(Struct, array_like=True, gc=False):
+    run: int  # Its index in the `Publish`.
     topic: int
     verdict: Verdict
-    indexes: list[int] | None = None  # None is the whole batch.
+    indexes: list[int] | None = None  # None is the whole run.
 
 
 class Publish(Change[list[Refusal] | None]):
-    targets: tuple[int, ...]
-    batch: Batch
+    """A loop turn's messages, from all connections. Answers with what was not simply accepted.
+
+    A run has at most 4096 messages and, unless it is one message, weighs about 1 MiB at most.
+    """
+
+    targets: list[tuple[int, ...]]  # The topics of each run.
+    runs: list[Messages]
 
 
 class Resume(Command[Verdict | None]):
@@ -228,13 +235,19 @@ class Fetch(Command[int]):
     count: int = 1
 
 
-class Settle(Change[None]):
+class Settlement(Struct, array_like=True, omit_defaults=True, gc=False):
     topic: int
     consumer: int
     subscription: str | None
     outcome: Outcome
-    bounds: list[int]
+    bounds: list[int]  # Of ranges of positions, in the order in which they were settled.
     annotations: dict[str, Any] | None = None
+
+
+class Settle(Change[None]):
+    """A loop turn's settlements, from all consumers. It gets no answer."""
+
+    settlements: list[Settlement]
 
 
 class Detach(Command[None]):

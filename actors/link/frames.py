@@ -2,22 +2,20 @@
 
 from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from keepwhile.actors.model.checksums import seal, unseal
-from keepwhile.actors.model.messages import Batch, Bodies, decoder, pack
+from keepwhile.actors.model.messages import Messages, decoder, pack
 from keepwhile.actors.model.records import Node
 from keepwhile.actors.model.vocabulary import Code, TopicState
 
-LINK_VERSION = 1
+LINK_VERSION = 2
 
 PING_SECONDS = 0.25
 # A gateway routes only this long after sending a ping that was answered.
 LEASE_SECONDS = 2.0
 
 Buffer = bytes | memoryview
-# The large bodies that a peer published in this turn, with their commands' sequence numbers.
-Echoes = dict[Bodies, int]
 
 
 class _Tagged(Struct, array_like=True, omit_defaults=True, tag=True, gc=False):
@@ -44,9 +42,8 @@ class Turn(_Tagged):
     revision: int
     answered: int  # No command up to this sequence number will be sent again.
     ping: float
-    # Sequence number, command, and how many extra frames are its own. Each is decoded on its
-    # own, so that a bad one costs only itself.
-    commands: list[tuple[int, Raw, int]]
+    # Sequence number, command, and how many further parts are its own. `Codec` fills and reads it.
+    commands: list[tuple[int, Raw, int]] = field(default_factory=list)
 
 
 # `Reply`, `Failure` and `Delta` are also stored: keep their names, and add fields only at the end.
@@ -82,7 +79,11 @@ class Deliver(_Tagged):
     consumer: int
     position: int
     time_ms: int
-    batch: Batch
+    weight: int  # What it took from the consumer's byte credit, which the gateway grants back.
+    messages: Messages | None
+    # In place of `messages`, where the receiver has them: the sequence number of its `Publish`,
+    # which is answered in the same frame, the run, and the first index and the end in that.
+    echo: tuple[int, int, int, int] | None = None
     redelivered: bool = False
     returns: int = 0  # How often it came back, where the topic counts that.
 
@@ -110,6 +111,8 @@ class Delta(_Tagged):
     put: list[Node]
     whole: bool = False
     awaited: bool = False  # An answer to another gateway waits until this one has applied it.
+    # Those of the removed connections whose claim another connection has taken.
+    taken_over: list[int] = field(default_factory=list)
 
 
 class Alarms(_Tagged):
@@ -133,6 +136,8 @@ class Notices(_Tagged):
     pong: float
     durable: int  # The effects of the peer's commands up to here are on disk.
     notices: list[Notice]
+    # For `Codec`: the index of a notice, and which of the further parts is its body.
+    large_bodies: list[tuple[int, int]] = field(default_factory=list)
 
 
 class Reset(_Tagged):

@@ -11,17 +11,16 @@ import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Final, NamedTuple, Protocol, TypeVar
 
 import msgspec
-from msgspec import Raw
 
 from keepwhile.actors.link import frames
 from keepwhile.actors.link.codec import Codec, result_decoder
-from keepwhile.actors.link.commands import Command
-from keepwhile.actors.link.frames import Buffer, Failure, Notice, Reply
+from keepwhile.actors.link.commands import Command, Publish
+from keepwhile.actors.link.frames import Buffer, Deliver, Failure, Notice, Reply
 from keepwhile.actors.model.flags import FEATURE_FLAGS
-from keepwhile.actors.model.vocabulary import Code, Refused
+from keepwhile.actors.model.vocabulary import Refused
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +28,10 @@ R = TypeVar("R")
 # Gets the command's result, or a `Refused`.
 Callback = Callable[[Any], None]
 
-_REDIAL_SECONDS = 5.0
-_COMMANDS_WORTH_A_FRAME = 32
-_BYTES_WORTH_A_FRAME = 512 * 1024
+_PATIENCE_SECONDS_MIN: Final = 5.0
+_PATIENCE_SECONDS_MAX: Final = 80.0
+# A frame shows no sign of life until all of it has crossed, which may be this slow.
+_BYTES_PER_SECOND_MIN: Final = 256 * 1024
 
 
 class Wire(Protocol):
@@ -50,20 +50,37 @@ class Identity(NamedTuple):
     incarnation: str
 
 
-def as_future(on_result: Callable[[R], None] | None) -> tuple["asyncio.Future[R]", Callback]:
-    future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
+class Promise:
+    """Hands a command's answer to a future, which nobody has to await."""
 
-    def resolve(result: Any) -> None:
-        if on_result is not None and not isinstance(result, Refused):
-            on_result(result)
-        if future.done():
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, on_result: Callable[[Any], None] | None
+    ) -> None:
+        self.future: asyncio.Future[Any] = loop.create_future()
+        self._on_result = on_result
+
+    def resolve(self, result: object) -> None:
+        if self._on_result is not None and not isinstance(result, Refused):
+            self._on_result(result)
+        if self.future.done():
             return
         if isinstance(result, Refused):
-            future.set_exception(result)
+            self.future.set_exception(result)
+            self.future.exception()  # Else asyncio would log it, if nobody awaits it.
         else:
-            future.set_result(result)
+            self.future.set_result(result)
 
-    return future, resolve
+
+class _Request:
+    """A command that a new link would send again."""
+
+    def __init__(
+        self, sequence: int, command: Command[Any], parts: list[Buffer], callback: Callback | None
+    ) -> None:
+        self.sequence = sequence
+        self.command = command
+        self.parts = parts
+        self.callback = callback
 
 
 class LinkUser(Protocol):
@@ -82,10 +99,12 @@ class LinkUser(Protocol):
     def on_evicted(self, link: "Link", reason: str) -> None: ...
 
     def before_send(self, link: "Link") -> None:
-        """The last chance to add to this loop turn's frame."""
+        """A command or a frame is about to go. What the user has gathered must be sent first."""
 
 
 class Link:
+    """Commands reach the store in the order in which they were sent, one frame to a loop turn."""
+
     def __init__(
         self, dial: Dial, user: LinkUser, identity: Identity, term: int = 0, returning: bool = False
     ) -> None:
@@ -93,23 +112,24 @@ class Link:
         self._user = user
         self._identity = identity
         self.term = term
+        self.attached = False
+        self.was_attached = returning
+        # For how long the store has not been heard. A stall of this process does not count.
+        self.silent_seconds = 0.0
         self._clock_offset_ms = 0
         self._loop = asyncio.get_running_loop()
-        self._codec = Codec(lambda sequence: self._unanswered[sequence][0][1])
+        self._codec = Codec()
         self._wire: Wire | None = None
         self._sequence = 0
-        self._unanswered: dict[int, tuple[list[Buffer], Command[Any], Callback | None]] = {}
-        self._not_durable: deque[tuple[int, list[Buffer], Command[Any]]] = deque()
+        self._unanswered: dict[int, _Request] = {}
+        self._not_durable: deque[_Request] = deque()
         self._outgoing: list[tuple[int, list[Buffer]]] = []
-        self._bytes = 0  # Roughly, of what is outgoing.
-        self._flush_scheduled = False
+        self._flush_scheduled = self._ping_due = False
         self._sent = self._received = 0
-        self.was_attached = returning
-        self._lease_until = 0.0
-        self._dialled_at = self._redial_at = 0.0
-        self._pinged_at = 0.0
-        self.attached = False
-        self.heard_at = self._loop.time()
+        self._lease_until = self._dialled_at = self._pinged_at = 0.0
+        self._ticked_at = self._loop.time()
+        self._waited_seconds = 0.0  # The silence on the present connection.
+        self._patience_seconds = _PATIENCE_SECONDS_MIN
         self.redial()
         self._timer = self._loop.call_later(frames.PING_SECONDS, self._tick)
 
@@ -119,75 +139,69 @@ class Link:
         return self._loop.time() < self._lease_until
 
     def send(self, command: Command[Any], callback: Callback | None = None) -> None:
-        parts = self._encode(command)
-        self._sequence += 1
-        self._unanswered[self._sequence] = (parts, command, callback)
-        self._outgoing.append((self._sequence, parts))
-        self._bytes += len(parts[-1])
-        self.flush_soon()
+        request = self._enqueue(command, callback)
+        self._unanswered[request.sequence] = request
 
     def send_until_durable(self, command: Command[None]) -> None:
         """Sends a command that gets no answer, again if need be, until its effect is on disk."""
-        parts = self._encode(command)
+        request = self._enqueue(command, None)
+        self._not_durable.append(request)
+
+    def _enqueue(self, command: Command[Any], callback: Callback | None) -> _Request:
+        self._user.before_send(self)
+        parts = self._codec.encode(command)
         self._sequence += 1
-        self._not_durable.append((self._sequence, parts, command))
         self._outgoing.append((self._sequence, parts))
         self.flush_soon()
+        return _Request(self._sequence, command, parts, callback)
 
     def send_on_this_link(self, command: Command[Any]) -> None:
-        """Sends a command that gets no answer, and that `on_attached` makes up for if lost."""
-        self._outgoing.append((0, self._encode(command)))
+        """Sends a command that gets no answer, and that `on_attached` makes up for if lost.
+
+        It may overtake what the user is still gathering.
+        """
+        self._outgoing.append((0, self._codec.encode(command)))
         self.flush_soon()
 
     def ask(
         self, command: Command[R], on_result: Callable[[R], None] | None = None
     ) -> "asyncio.Future[R]":
         """Sends at once. `on_result` runs before later notices; whoever awaits wakes after them."""
-        future, resolve = as_future(on_result)
-        self.send(command, resolve)
-        return future
+        promise = Promise(self._loop, on_result)
+        self.send(command, promise.resolve)
+        return promise.future
 
-    def _encode(self, command: Command[Any]) -> list[Buffer]:
-        try:
-            return self._codec.encode(command)
-        except (TypeError, ValueError, OverflowError, NotImplementedError, RecursionError) as error:
-            raise Refused(Code.INVALID, f"a value cannot be stored: {error}") from None
+    def ping_soon(self) -> None:
+        """Has a frame sent, which tells the user's revision, even if there is no command."""
+        self._ping_due = True
+        self.flush_soon()
 
     def flush_soon(self) -> None:
         if not self._flush_scheduled:
             self._flush_scheduled = True
             self._loop.call_soon(self.flush)
 
-    def flush_if_long(self) -> None:
-        """Lets the store start on a busy turn's first commands while the rest are still parsed."""
-        if len(self._outgoing) >= _COMMANDS_WORTH_A_FRAME or self._bytes >= _BYTES_WORTH_A_FRAME:
-            self.flush()
-
     def flush(self) -> None:
         self._user.before_send(self)
         self._flush_scheduled = False
-        outgoing, self._outgoing, self._bytes = self._outgoing, [], 0
-        if not self.attached or self._wire is None:
+        outgoing, self._outgoing = self._outgoing, []
+        if not self.attached or self._wire is None or not (outgoing or self._ping_due):
             return
-        commands = [(sequence, Raw(parts[0]), len(parts) - 1) for sequence, parts in outgoing]
         self._sent += 1
+        self._ping_due = False
         self._pinged_at = self._loop.time()
         answered = next(iter(self._unanswered), self._sequence + 1) - 1
-        turn = frames.Turn(self._sent, self._user.revision, answered, self._pinged_at, commands)
-        message = self._codec.encode(turn)
-        for _, parts in outgoing:
-            message += parts[1:]
-        self._wire.send(message)
+        turn = frames.Turn(self._sent, self._user.revision, answered, self._pinged_at)
+        self._wire.send(self._codec.encode_turn(turn, outgoing))
 
     def redial(self) -> None:
         """Starts over on a new connection, so that nothing of the old one can arrive late."""
         if self._wire is not None:
             self._wire.close()
         self.attached = False
-        self._lease_until = 0.0
+        self._lease_until = self._waited_seconds = 0.0
         self._sent = self._received = 0
         self._dialled_at = self._loop.time()
-        self._redial_at = self._dialled_at + _REDIAL_SECONDS
         self._wire = self._dial(self._on_message)
         self._say_hello()
 
@@ -208,13 +222,27 @@ class Link:
     def _tick(self) -> None:
         self._timer = self._loop.call_later(frames.PING_SECONDS, self._tick)
         now = self._loop.time()
-        if now > self._redial_at:
+        awake_seconds = min(now - self._ticked_at, 2 * frames.PING_SECONDS)
+        self._ticked_at = now
+        self.silent_seconds += awake_seconds
+        self._waited_seconds += awake_seconds
+        if self._waited_seconds > _PATIENCE_SECONDS_MIN and self._has_waited_enough():
+            if self.attached:
+                # A large frame may have been on its way to us, and would be cut off every time.
+                self._patience_seconds = min(2 * self._patience_seconds, _PATIENCE_SECONDS_MAX)
             self.redial()
         elif not self.attached:
             # The first may have gone to a store that died. A store ignores repeats.
             self._say_hello()
         elif now - self._pinged_at > frames.PING_SECONDS / 2:
+            self._ping_due = True
             self.flush()
+
+    def _has_waited_enough(self) -> bool:
+        if not self.attached:
+            return True
+        size = sum([len(part) for each in self._unanswered.values() for part in each.parts])
+        return self._waited_seconds > self._patience_seconds + size / _BYTES_PER_SECOND_MIN
 
     def _on_message(self, parts: list[Buffer]) -> None:
         try:
@@ -232,49 +260,61 @@ class Link:
                 self.redial()
             return
         self._received = frame.number
-        self.heard_at = now = self._loop.time()
-        self._redial_at = now + _REDIAL_SECONDS
-        while self._not_durable and self._not_durable[0][0] <= frame.durable:
+        self.silent_seconds = self._waited_seconds = 0.0
+        while self._not_durable and self._not_durable[0].sequence <= frame.durable:
             self._not_durable.popleft()
-        for notice in frame.notices:
+        self._hear(frame.notices)
+        if not self.attached:
+            self._attach()
+        elif frame.pong:
+            self._renew_lease(frame.pong)
+
+    def _hear(self, notices: list[Notice]) -> None:
+        answered: dict[int, _Request] = {}
+        for notice in notices:
             try:
-                if isinstance(notice, (Reply, Failure)):
-                    self._answer(notice)
+                if isinstance(notice, Deliver):
+                    if notice.messages is None:
+                        self._fill_echo(notice, answered)
+                elif isinstance(notice, (Reply, Failure)):
+                    request = self._unanswered.pop(notice.sequence, None)
+                    if request is not None:
+                        answered[request.sequence] = request
+                        _answer(request, notice)
                     continue
-                if isinstance(notice, frames.Alarms):
+                elif isinstance(notice, frames.Alarms):
                     self._clock_offset_ms = notice.clock_offset_ms
                 self._user.on_notice(self, notice)
             except Exception:
                 log.exception("a fault while handling %s", type(notice).__name__)
-        if not self.attached:
-            self._attach()
-        elif frame.pong:
-            lapsed = now >= self._lease_until
-            self._lease_until = frame.pong + frames.LEASE_SECONDS
-            if lapsed and now < self._lease_until:
-                self._user.on_leased(self)
 
-    def _answer(self, reply: Reply | Failure) -> None:
-        pending = self._unanswered.pop(reply.sequence, None)
-        if pending is None or pending[2] is None:
-            return
-        if isinstance(reply, Failure):
-            pending[2](Refused(reply.code, reply.text, reply.state))
-        elif reply.result == frames.NOTHING:
-            pending[2](None)
-        else:
-            pending[2](result_decoder(type(pending[1]))(reply.result))
+    def _fill_echo(self, notice: Deliver, answered: dict[int, _Request]) -> None:
+        assert notice.echo is not None
+        sequence, index, first, end = notice.echo
+        publish = (answered.get(sequence) or self._unanswered[sequence]).command
+        assert isinstance(publish, Publish)
+        run = publish.runs[index]
+        notice.messages = run if end - first == len(run.routes) else run.slice(first, end)
+
+    def _renew_lease(self, pong: float) -> None:
+        now = self._loop.time()
+        lapsed = now >= self._lease_until
+        self._lease_until = pong + frames.LEASE_SECONDS
+        if now - self._dialled_at > 2 * _PATIENCE_SECONDS_MAX:
+            self._patience_seconds = _PATIENCE_SECONDS_MIN
+        if lapsed and now < self._lease_until:
+            self._user.on_leased(self)
+
+    def _open_requests(self) -> list[_Request]:
+        self._user.before_send(self)
+        requests = [*self._unanswered.values(), *self._not_durable]
+        return sorted(requests, key=lambda request: request.sequence)
 
     def _attach(self) -> None:
-        self._user.before_send(self)
-        reports = self._user.on_attached(self)
-        again = [(sequence, pending[0]) for sequence, pending in self._unanswered.items()]
-        again += [(sequence, parts) for sequence, parts, _ in self._not_durable]
-        self._outgoing = [
-            *((0, self._encode(command)) for command in reports),
-            *sorted(again, key=lambda item: item[0]),
-        ]
-        self.attached = self.was_attached = True
+        again = [(request.sequence, request.parts) for request in self._open_requests()]
+        reports = [(0, self._codec.encode(each)) for each in self._user.on_attached(self)]
+        self._outgoing = reports + again
+        self.attached = self.was_attached = self._ping_due = True
         self.flush()
 
     def retire(
@@ -287,22 +327,19 @@ class Link:
         Returns the changes that took effect, each with what gives its answer, and then all other
         open commands, in order.
         """
-        self._user.before_send(self)
+        requests = self._open_requests()
         self.close()
         applied, answers = frames.read_answers(stored)
         done: list[tuple[Command[Any], Callable[[], None]]] = []
-        undone: dict[int, tuple[Command[Any], Callback | None]] = {
-            sequence: (command, None)
-            for sequence, _, command in self._not_durable
-            if sequence > applied
-        }
-        for sequence, (_, command, callback) in self._unanswered.items():
-            if command.once and sequence <= applied:
+        undone: list[tuple[Command[Any], Callback | None]] = []
+        for request in requests:
+            sequence, command = request.sequence, request.command
+            if not command.once or sequence > applied:
+                undone.append((command, request.callback))
+            elif sequence in self._unanswered:
                 answer = answers.get(sequence) or Reply(sequence, frames.NOTHING)
-                done.append((command, partial(self._answer, answer)))
-            else:
-                undone[sequence] = (command, callback)
-        return done, [undone[sequence] for sequence in sorted(undone)]
+                done.append((command, partial(_answer, request, answer)))
+        return done, undone
 
     def close(self, error: Refused | None = None) -> None:
         """With `error`, that is the answer to all that is unanswered."""
@@ -313,5 +350,17 @@ class Link:
             self._wire.close()
             self._wire = None
         while error is not None and self._unanswered:
-            if callback := self._unanswered.pop(next(iter(self._unanswered)))[2]:
+            if callback := self._unanswered.pop(next(iter(self._unanswered))).callback:
                 callback(error)
+
+
+def _answer(request: _Request, reply: Reply | Failure) -> None:
+    callback = request.callback
+    if callback is None:
+        return
+    if isinstance(reply, Failure):
+        callback(Refused(reply.code, reply.text, reply.state))
+    elif reply.result == frames.NOTHING:
+        callback(None)
+    else:
+        callback(result_decoder(type(request.command))(reply.result))

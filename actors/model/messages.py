@@ -1,4 +1,4 @@
-"""Messages in bulk: `Messages` is the open, columnar form and `Batch` the packed one.
+"""Messages in bulk: `Messages` is the columnar form, and `Batch` the packed one.
 
 A message is a route, its properties and body in its publisher's encoding, and optional `Facts`.
 The store reads only routes, sizes and facts.
@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import Struct, msgpack
 
 from keepwhile.actors.model.vocabulary import Encoding
+from keepwhile.actors.model.weights import weigh
 
 KEY_BYTES_MAX = 255
 
@@ -76,15 +77,6 @@ class Facts(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
 NO_FACTS = Facts()
 
 
-class Bodies:
-    """Packed bodies. A class of its own, so that links can send large ones as uncopied frames."""
-
-    __slots__ = ("data",)
-
-    def __init__(self, data: bytes | memoryview) -> None:
-        self.data = data
-
-
 class Head(Struct, array_like=True, omit_defaults=True, gc=False):
     routes: list[bytes]  # Just one, if all are equal.
     properties: list[bytes]
@@ -93,13 +85,13 @@ class Head(Struct, array_like=True, omit_defaults=True, gc=False):
     times: list[int] | None = None  # Of an entry that joins runs: each one's count and time.
 
 
-_encode = msgpack.Encoder().encode
+pack = msgpack.Encoder().encode
 _decode_head = msgpack.Decoder(Head).decode
 _decode_bodies = msgpack.Decoder(list[bytes]).decode
 
 
 class Batch(Struct, array_like=True, gc=False):
-    """One or more messages of one encoding and durability, as they are sent and stored."""
+    """One or more messages of one encoding and durability, as they are stored."""
 
     encoding: Encoding
     persistent: bool
@@ -107,20 +99,19 @@ class Batch(Struct, array_like=True, gc=False):
     size: int  # Of the bodies alone, which is what queue limits count.
     has_facts: bool
     head: bytes
-    bodies: Bodies  # A lone body as it is, else a msgpack array.
+    bodies: bytes  # A lone body as it is, else a msgpack array.
 
     @property
     def weight(self) -> int:
         """Roughly the memory that it takes, which is what credit and caches count."""
-        return len(self.head) + len(self.bodies.data) + 256
+        return len(self.head) + len(self.bodies) + 256
 
     def read_head(self) -> Head:
         return _decode_head(self.head)
 
     def unpack(self) -> "Messages":
         head = _decode_head(self.head)
-        data = self.bodies.data
-        bodies = [bytes(data)] if self.count == 1 else _decode_bodies(data)
+        bodies = [self.bodies] if self.count == 1 else _decode_bodies(self.bodies)
         routes = head.routes if len(head.routes) == self.count else head.routes * self.count
         return Messages(self.encoding, self.persistent, routes, head.properties, bodies, head.facts)
 
@@ -137,6 +128,10 @@ class Messages(Struct, array_like=True, omit_defaults=True, gc=False):
 
     def __len__(self) -> int:
         return len(self.routes)
+
+    def weight(self) -> int:
+        """Roughly the memory that they take, which is what byte credit counts."""
+        return weigh(self.routes, self.properties, self.bodies, 0, len(self.routes))
 
     def facts_at(self, index: int) -> Facts:
         return (self.facts and self.facts[index]) or NO_FACTS
@@ -167,8 +162,8 @@ class Messages(Struct, array_like=True, omit_defaults=True, gc=False):
         count = len(routes)
         if count == 1 and self.facts is None:  # All that slow publishers ever send.
             size = len(bodies[0])
-            head = _encode(Head(routes, self.properties, [size], None))
-            return Batch(self.encoding, self.persistent, 1, size, False, head, Bodies(bodies[0]))
+            head = pack(Head(routes, self.properties, [size], None))
+            return Batch(self.encoding, self.persistent, 1, size, False, head, bodies[0])
         if routes[0] == routes[-1] and routes.count(routes[0]) == count:
             routes = routes[:1]
         facts = self.facts if self.facts and any(self.facts) else None
@@ -179,25 +174,12 @@ class Messages(Struct, array_like=True, omit_defaults=True, gc=False):
             count,
             sum(sizes),
             facts is not None,
-            _encode(Head(routes, self.properties, sizes, facts)),
-            Bodies(bodies[0] if count == 1 else _encode(bodies)),
+            pack(Head(routes, self.properties, sizes, facts)),
+            bodies[0] if count == 1 else pack(bodies),
         )
-
-
-def _bodies_to_bytes(value: Any) -> bytes | memoryview:
-    if isinstance(value, Bodies):
-        return value.data
-    raise NotImplementedError(f"cannot encode {type(value).__name__}")
-
-
-def _bodies_from_bytes(_type: type, value: Any) -> Bodies:
-    return Bodies(value)
-
-
-pack = msgpack.Encoder(enc_hook=_bodies_to_bytes).encode
 
 
 @functools.cache
 def decoder(of: Any) -> "msgpack.Decoder[Any]":
     """A decoder for what `pack` made of a value of type `of`."""
-    return msgpack.Decoder(of, dec_hook=_bodies_from_bytes)
+    return msgpack.Decoder(of)

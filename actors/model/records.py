@@ -290,3 +290,4 @@ class Removal(Struct, array_like=True, frozen=True, gc=False):
 
     node: Node
     why: str
+    taken_over: bool = False  # Whether it is a connection whose claim another has taken.

@@ -1,195 +1,223 @@
-"""Sends routed batches to the stores, and holds them back, in order, while a topic says wait."""
+"""Sends routed messages to the stores, and holds them back, in order, while a topic says wait."""
 
 # Compiled by mypyc.
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Final
 
-from keepwhile.actors.cluster.stores import Partial
-from keepwhile.actors.link.commands import Note, Publish, Refusal, Resume, Verdict
-from keepwhile.actors.model.messages import Batch, Messages, split_route
+from keepwhile.actors.link.commands import Note, Refusal, Resume, Verdict
+from keepwhile.actors.link.stores import (
+    CLOSING_PATIENCE_SECONDS,
+    RETRY_SECONDS,
+    PartialAnswer,
+    Stores,
+)
+from keepwhile.actors.model.messages import split_route
 from keepwhile.actors.model.records import Topic
 from keepwhile.actors.model.reports import Event, sample_of
 from keepwhile.actors.model.routing import Targets
-from keepwhile.actors.model.vocabulary import Reason, Refused, Rejection
-from keepwhile.gateway.core.publisher import Receipt
+from keepwhile.actors.model.vocabulary import Code, Reason, Refused, Rejection
+from keepwhile.actors.model.weights import weigh
+from keepwhile.gateway.core.account import Pressure
+from keepwhile.gateway.core.batch import RUN_BYTES_MAX, RUN_MESSAGES_MAX, Batch, Run, Span
+from keepwhile.gateway.core.outcomes import Failed
+from keepwhile.gateway.core.receipts import Receipt
+from keepwhile.gateway.core.replica import Replica
 
-if TYPE_CHECKING:
-    from keepwhile.gateway.core.core import Core
-
-CLOSING_HOLD_SECONDS = 2.0
-_RESUME_SECONDS = 0.05
-# The byte credit of a gateway: what it may have sent to the stores and not had answered.
-_IN_FLIGHT_BYTES_MAX = 16 * 1024 * 1024
-_NOTES_PER_SECOND_MAX = 200
-
-_REASONS = {Verdict.MAXLEN: Reason.MAXLEN, Verdict.UNAVAILABLE: Reason.UNAVAILABLE}
+_NOTES_PER_SECOND_MAX: Final = 200
+_BYTES_WORTH_A_FRAME: Final = 512 * 1024
 
 
-class _Part:
-    # No named tuple, whose constructor would stay interpreted in the compiled build.
-    __slots__ = ("batch", "indexes", "receipt", "since", "targets", "weight")
-
-    def __init__(
-        self, receipt: Receipt, targets: Targets, indexes: Sequence[int], batch: Batch
-    ) -> None:
-        self.receipt = receipt
-        self.targets = targets
-        self.indexes = indexes  # Of its messages, in the receipt.
-        self.batch = batch
-        self.weight = batch.weight
-        self.since = 0.0  # When it was first held.
-
-
-class _Hold:
+class _Backlog:
     """What waits for one topic. All that the store sent back is older than all that is `unsent`."""
 
     def __init__(self) -> None:
-        self.bounced: deque[_Part] = deque()
-        self.unsent: deque[_Part] = deque()
+        self.bounced: deque[Span] = deque()
+        self.unsent: deque[Span] = deque()
 
 
 class Appends:
-    def __init__(self, core: "Core") -> None:
-        self._core = core
+    """Owns every span from its routing to its answer. A topic gets its spans in that order."""
+
+    def __init__(self, stores: Stores, replica: Replica, pressure: Pressure) -> None:
+        self._stores = stores
+        self._replica = replica
+        self._pressure = pressure
         self._loop = asyncio.get_running_loop()
-        self._holds: dict[int, _Hold] = {}
-        self._during_alarm: list[_Part] = []
-        self._in_flight_bytes = 0
+        self._batch: Batch | None = None
+        self._backlogs: dict[int, _Backlog] = {}
+        self._during_alarm: list[tuple[Span, Targets]] = []
         self._note_second = 0
         self._notes = 0
-        self.unroutable = 0
 
     @property
     def waiting_topics(self) -> list[int]:
-        return list(self._holds)
+        return list(self._backlogs)
 
     @property
-    def over_credit(self) -> bool:
-        return self._in_flight_bytes > _IN_FLIGHT_BYTES_MAX
+    def sends_at_once(self) -> bool:
+        return not self._pressure.alarms and not self._backlogs
 
-    def send(
-        self, receipt: Receipt, targets: Targets, indexes: Sequence[int], batch: Batch
-    ) -> None:
-        part = _Part(receipt, targets, indexes, batch)
-        if self._core.alarms:
-            receipt.waiting += 1
-            self._during_alarm.append(part)
+    def add(self, receipt: Receipt, first: int, end: int, targets: Targets) -> None:
+        """Has the receipt's messages from `first` up to `end` sent to these topics."""
+        count = end - first
+        weight = weigh(receipt.routes, receipt.properties, receipt.bodies, first, end)
+        if count > RUN_MESSAGES_MAX or (count > 1 and weight > RUN_BYTES_MAX):
+            self.add(receipt, first, first + count // 2, targets)
+            self.add(receipt, first + count // 2, end, targets)
+            return
+        receipt.weight += weight
+        receipt.waiting += len(targets)
+        span = Span(receipt, first, end, weight, len(targets))
+        if self._pressure.alarms:
+            self._during_alarm.append((span, targets))
         else:
-            self._dispatch(part)
+            self._gather(span, targets)
 
     def alarms_cleared(self) -> None:
-        parts, self._during_alarm = self._during_alarm, []
-        for part in parts:
-            self._dispatch(part)
-            part.receipt.part_done()
+        spans, self._during_alarm = self._during_alarm, []
+        for span, targets in spans:
+            self._gather(span, targets)
 
-    def _dispatch(self, part: _Part) -> None:
-        targets = part.targets
-        if self._holds:
+    def _gather(self, span: Span, targets: Targets) -> None:
+        backlogs = self._backlogs
+        if len(backlogs):
             for topic in targets:
-                if topic in self._holds:
-                    self._holds[topic].unsent.append(self._held(part, topic))
-            targets = tuple(topic for topic in targets if topic not in self._holds)
-        for link, owned in self._core.stores.by_owner(targets):
-            part.receipt.waiting += 1
-            self._in_flight_bytes += part.weight
-            link.send(Publish(owned, part.batch), partial(self._answered, part))
+                if topic in backlogs:
+                    span.held_since = span.held_since or self._loop.time()
+                    backlogs[topic].unsent.append(span)
+            targets = tuple([topic for topic in targets if topic not in backlogs])
+            if not targets:
+                return
+        batch = self._batch
+        if batch is None:
+            batch = self._batch = Batch()
+            self._stores.tree.flush_soon()
+        before = batch.weight
+        batch.add(span, targets)
+        self._pressure.in_flight_bytes += batch.weight - before
 
-    def _held(self, part: _Part, topic: int) -> _Part:
-        part.receipt.waiting += 1
-        held = _Part(part.receipt, (topic,), part.indexes, part.batch)
-        held.since = part.since or self._loop.time()
-        return held
+    @property
+    def has_gathered(self) -> bool:
+        return self._batch is not None
 
-    def _answered(self, part: _Part, result: list[Refusal] | Refused | Partial | None) -> None:
-        was_over = self.over_credit
-        if isinstance(result, Partial):
-            part.receipt.waiting += 1
+    def send_gathered(self) -> None:
+        batch = self._batch
+        if batch is not None:
+            self._batch = None
+            self._stores.send(batch.command(), partial(self._answered, batch.runs))
+
+    def flush_if_long(self) -> None:
+        """Lets the store start on a busy turn's first messages while the rest are still parsed."""
+        if self._batch is not None and self._batch.weight >= _BYTES_WORTH_A_FRAME:
+            for link in self._stores.links:
+                link.flush()
+
+    def _answered(self, runs: list[Run], result: object) -> None:
+        if isinstance(result, PartialAnswer):
+            answered = [(runs[index], count) for index, count in result.answered]
             result = result.result
         else:
-            self._in_flight_bytes -= part.weight
+            answered = [(run, run.unanswered) for run in runs]
         if isinstance(result, Refused):
-            # The outcome is unknown, so the publisher must not be told of any.
-            part.receipt.publisher.session.end(result)
-        elif result:
+            for run, _ in answered:
+                _fail(run, result)
+        elif isinstance(result, list):
             for refusal in result:
-                self._refused(part, refusal)
-        part.receipt.part_done()
-        if was_over and not self.over_credit:
-            self._core.credit_returned()
+                self._refused(runs[refusal.run], refusal)
+        pressure = self._pressure
+        was_over = pressure.over_credit
+        for run, count in answered:
+            run.unanswered -= count
+            if not run.unanswered:
+                pressure.in_flight_bytes -= run.weight
+            for span in run.spans:
+                span.receipt.answered(count)
+        if was_over and not pressure.over_credit:
+            pressure.changed()
 
-    def _refused(self, part: _Part, refusal: Refusal) -> None:
-        receipt, verdict = part.receipt, refusal.verdict
-        indexes = part.indexes
-        if refusal.indexes is not None:
-            indexes = [indexes[index] for index in refusal.indexes]
-        topic = self._core.replica.get(Topic, refusal.topic)
+    def _refused(self, run: Run, refusal: Refusal) -> None:
+        verdict, topic = refusal.verdict, self._replica.get(Topic, refusal.topic)
         if verdict is Verdict.DUPLICATE:
-            for index in indexes:
-                receipt.problem(index).duplicate = True
-        elif verdict in (Verdict.CLOSING, Verdict.THROTTLED):
-            if refusal.topic not in self._holds:
-                self._holds[refusal.topic] = _Hold()
-                self._ask_to_resume(refusal.topic)
-            self._holds[refusal.topic].bounced.append(self._held(part, refusal.topic))
+            for span, index in run.refused(refusal):
+                span.receipt.duplicate(index)
+        elif verdict is Verdict.CLOSING or verdict is Verdict.THROTTLED:
+            self._hold_back(run, refusal.topic)
+        elif verdict is Verdict.FAILED:
+            _fail(run, Refused(Code.INTERNAL, "internal error; the store's log has the details"))
         elif verdict is Verdict.GONE or topic is None:
-            receipt.target_gone(indexes)
-        elif verdict is Verdict.SEALED:
-            receipt.publisher.session.end(self._core.moved(topic))
-            # Not every client can be hung up on, and its receipt must not say "accepted".
-            self._refused(part, Refusal(refusal.topic, Verdict.UNAVAILABLE))
+            for span, index in run.refused(refusal):
+                span.receipt.target_gone(index, span.width)
         else:
-            rejection = Rejection(topic.name, _REASONS[verdict])
-            for index in indexes:
-                receipt.problem(index).rejections.append(rejection)
+            reason = Reason.MAXLEN if verdict is Verdict.MAXLEN else Reason.UNAVAILABLE
+            rejection = Rejection(topic.name, reason)
+            for span, index in run.refused(refusal):
+                # Not every client can be hung up on, so the receipt must not say "accepted".
+                span.receipt.rejected(index, rejection)
+                if verdict is Verdict.SEALED and not span.receipt.queue.account.closed:
+                    span.receipt.queue.account.end(self._replica.moved(topic))
+
+    def _hold_back(self, run: Run, topic: int) -> None:
+        backlog = self._backlogs.get(topic)
+        if backlog is None:
+            backlog = self._backlogs[topic] = _Backlog()
+            self._ask_to_resume(topic)
+        now = self._loop.time()
+        for span in run.spans:
+            span.receipt.waiting += 1  # The answer in hand is about to be counted.
+            span.held_since = span.held_since or now
+            backlog.bounced.append(span)
 
     def _ask_to_resume(self, topic: int) -> None:
-        self._core.stores.owner_of(topic).send(Resume(topic), partial(self._resumed, topic))
+        self._stores.send(Resume(topic), partial(self._resumed, topic))
 
     def _resumed(self, topic: int, wait: Verdict | Refused | None) -> None:
-        """Answers come in order, so by now every earlier batch has been accepted or sent back."""
-        hold = self._holds[topic]
-        parts = hold.bounced
-        parts += hold.unsent
-        hold.unsent.clear()
-        now = self._loop.time()
+        """Answers come in order, so by now every earlier run has been accepted or sent back."""
+        backlog = self._backlogs[topic]
+        spans = backlog.bounced
+        spans += backlog.unsent
+        backlog.unsent.clear()
         if wait is None or isinstance(wait, Refused):
-            del self._holds[topic]
-            for part in parts:
-                self._dispatch(part)
-                part.receipt.part_done()
+            del self._backlogs[topic]
+            for span in spans:
+                self._gather(span, (topic,))
             return
-        self._loop.call_later(_RESUME_SECONDS, self._ask_to_resume, topic)
-        while wait is Verdict.CLOSING and parts and now - parts[0].since >= CLOSING_HOLD_SECONDS:
-            self._give_up(parts.popleft(), topic)
+        self._loop.call_later(RETRY_SECONDS, self._ask_to_resume, topic)
+        too_old = self._loop.time() - CLOSING_PATIENCE_SECONDS
+        while wait is Verdict.CLOSING and spans and spans[0].held_since <= too_old:
+            self._give_up(spans.popleft(), topic)
 
-    def _give_up(self, part: _Part, topic_id: int) -> None:
-        if topic := self._core.replica.get(Topic, topic_id):
-            sample = sample_of(part.batch.unpack())
-            count = part.batch.count
-            event = Event(0, topic.vhost, "queue", topic.name, "rejected", "unavailable", count)
-            event.sample = sample
-            self._core.stores.owner_of(topic_id).send(Note(event, topic_id))
-        self._refused(part, Refusal(topic_id, Verdict.UNAVAILABLE))
-        part.receipt.part_done()
+    def _give_up(self, span: Span, topic_id: int) -> None:
+        run = Run((topic_id,), span)
+        if topic := self._replica.get(Topic, topic_id):
+            event = Event(0, topic.vhost, "queue", topic.name, "rejected", "unavailable", run.count)
+            event.sample = sample_of(run.messages())
+            self._stores.send(Note(event, topic_id))
+        self._refused(run, Refusal(0, topic_id, Verdict.UNAVAILABLE))
+        span.receipt.answered(1)
 
-    def note_unroutable(self, vhost: str, messages: Messages, indexes: list[int]) -> None:
-        """Counts them all, and tells the history of as many as it can afford."""
-        self.unroutable += len(indexes)
+    def note_unroutable(self, vhost: str, receipt: Receipt, indexes: list[int]) -> None:
+        """Tells the history of as many as it can afford."""
         second = int(self._loop.time())
         if second != self._note_second:
             self._note_second, self._notes = second, 0
         self._notes += 1
         if self._notes > _NOTES_PER_SECOND_MAX:
             return
-        exchange, key = (
-            part.decode(errors="replace") for part in split_route(messages.routes[indexes[0]])
-        )
+        parts = split_route(receipt.routes[indexes[0]])
+        exchange, key = parts[0].decode(errors="replace"), parts[1].decode(errors="replace")
         detail = f"no binding matched '{key}'" if exchange else f"no queue '{key}'"
-        sample = sample_of(messages.select(indexes))
+        sample = sample_of(receipt.messages.select(indexes))
         event = Event(0, vhost, "exchange", exchange, "unroutable", detail, len(indexes), sample)
-        self._core.stores.tree.send(Note(event))
+        self._stores.send(Note(event))
+
+
+def _fail(run: Run, error: Refused) -> None:
+    """The outcome is unknown, so a client that can be hung up on is not told of any."""
+    failed = Failed(error)
+    for span in run.spans:
+        span.receipt.queue.account.end(error)
+        for index in range(span.first, span.end):
+            span.receipt.set_problem(index, failed)

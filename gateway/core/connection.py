@@ -13,6 +13,7 @@ from mypy_extensions import mypyc_attr
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Peer
 from keepwhile.gateway.core.session import Session
+from keepwhile.gateway.core.transport import peer_of as peer_of
 
 if TYPE_CHECKING:
     from keepwhile.gateway.core.core import Core
@@ -25,14 +26,6 @@ _WRITE_HIGH_WATER_BYTES = 1024 * 1024
 # A client that never reads its answers is no longer read either.
 _WRITE_BACKLOG_BYTES_MAX = 32 * 1024 * 1024
 _LINGER_SECONDS = 5.0
-
-
-def peer_of(transport: asyncio.BaseTransport) -> Peer:
-    host, port, *_ = transport.get_extra_info("peername") or ("unknown", 0)
-    subject = (transport.get_extra_info("peercert") or {}).get("subject", ())
-    names = [value for part in subject for key, value in part if key == "commonName"]
-    tls = transport.get_extra_info("ssl_object") is not None
-    return Peer(host, port, tls, names[0] if names else "")
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -54,7 +47,7 @@ class Connection(asyncio.Protocol):
         self.next_tick = math.inf
         self._chunks: list[bytes] = []
         self._buffered = 0
-        self._task: asyncio.Task[Any] | None = None
+        self._task: asyncio.Future[Any] | None = None
         self._held = False
         self._backlogged = False
         self._reading = True
@@ -85,6 +78,9 @@ class Connection(asyncio.Protocol):
         """Nothing was written for as long as `set_heartbeats` said."""
 
     def on_blocked(self, reason: str | None) -> None:
+        """See `Client`."""
+
+    def on_rights_changed(self) -> None:
         """See `Client`."""
 
     def on_closed(self) -> None:
@@ -195,15 +191,14 @@ class Connection(asyncio.Protocol):
             return
         stalled = self.busy or self._held or self._backlogged
         if self._chunks and not stalled and not self.core.stores.leased:
-            self.core.when_leased(self._pump)
+            self.core.services.lease.waiters[self._pump] = None
             stalled = True
         if stalled:
             if self._buffered > _UNPARSED_BYTES_MAX:
                 self._set_reading(False)
             return
         if self._chunks:
-            for link in self.core.stores.links:
-                link.flush_if_long()
+            self.core.appends.flush_if_long()
             self._parse_buffered()
         # A connection that has closed meanwhile is busy.
         if self._lost and not self.busy:
@@ -243,7 +238,7 @@ class Connection(asyncio.Protocol):
             error = Refused(Code.INTERNAL, "internal error; the broker's log has the details")
         self.close_with(error)
 
-    def _work_done(self, task: "asyncio.Task[Any]") -> None:
+    def _work_done(self, task: "asyncio.Future[Any]") -> None:
         self._task = None
         if not task.cancelled() and (error := task.exception()) is not None:
             self._fail(error)

@@ -3,86 +3,41 @@
 # Compiled by mypyc.
 
 import asyncio
-from datetime import datetime
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable
+from typing import Any, Final, Protocol
 
 from keepwhile.actors.link.commands import (
     UNLIMITED,
+    Attach,
     Delete,
     Detach,
+    Fetch,
     Flow,
     Reader,
     Restore,
-    Settle,
-    Start,
 )
 from keepwhile.actors.link.frames import Deliver
 from keepwhile.actors.link.link import Link
-from keepwhile.actors.model.messages import Messages
-from keepwhile.actors.model.policy import interval_ms
+from keepwhile.actors.link.stores import Stores
 from keepwhile.actors.model.ranges import RangeSet
 from keepwhile.actors.model.records import Topic
 from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
-from keepwhile.gateway.core import encodings
-from keepwhile.gateway.core.message import Message, added_headers, storable
+from keepwhile.gateway.core.account import Account
+from keepwhile.gateway.core.delivery import Delivery
+from keepwhile.gateway.core.delivery_times import DeliveryTimes
+from keepwhile.gateway.core.memory import OutputBudget
+from keepwhile.gateway.core.settlements import ACK, Settlements, checked_annotations
+from keepwhile.gateway.core.turns import TICK_MS, Timer, Turns
 
-if TYPE_CHECKING:
-    from keepwhile.gateway.core.session import Session
+__all__ = ["Consumer", "ConsumerTable", "Delivery", "Pool", "Sink"]
 
 # Byte credit starts small, so that thousands of stalled consumers cost little, and doubles.
-_WINDOW_BYTES_MIN = 64 * 1024
-_WINDOW_BYTES_MAX = 4 * 1024 * 1024
+_WINDOW_BYTES_MIN: Final = 64 * 1024
+_WINDOW_BYTES_MAX: Final = 4 * 1024 * 1024
 # Only a few large messages would fit, and their consumer would fall behind its publisher.
-_LARGE_MESSAGE_BYTES = 256 * 1024
-_WINDOW_BYTES_MAX_IF_LARGE = 16 * 1024 * 1024
-
-
-class Delivery:
-    """Consecutive messages of one queue: message `i` is at `position + i`."""
-
-    # No dataclass, whose constructor would stay interpreted in the compiled build.
-    __slots__ = ("messages", "position", "redelivered", "returns", "show_offsets", "time_ms")
-
-    def __init__(
-        self,
-        position: int,
-        messages: Messages,
-        time_ms: int,
-        redelivered: bool,
-        returns: int,
-        show_offsets: bool,
-    ) -> None:
-        self.position = position
-        self.messages = messages
-        self.time_ms = time_ms  # When they reached the queue.
-        self.redelivered = redelivered
-        self.returns = returns  # How often they came back, where the queue counts that.
-        self.show_offsets = show_offsets  # Whether each carries its position as `x-stream-offset`.
-
-    @property
-    def untouched(self) -> bool:
-        """Whether the broker has nothing to add to any of these messages."""
-        facts = self.messages.facts
-        if self.returns or self.show_offsets:
-            return False
-        return facts is None or not any(f and (f.deaths or f.annotations) for f in facts)
-
-    def added_headers(self, index: int) -> dict[str, Any]:
-        """All that the broker adds to one of these messages."""
-        return added_headers(self.messages.facts_at(index)) | self._own_headers(index)
-
-    def _own_headers(self, index: int) -> dict[str, int]:
-        headers = {}
-        if self.returns:
-            headers["x-delivery-count"] = self.returns
-        if self.show_offsets:
-            headers["x-stream-offset"] = self.position + index
-        return headers
-
-    def neutral(self, index: int) -> Message:
-        message = encodings.neutral(self.messages, index)
-        message.headers.update(self._own_headers(index))
-        return message
+_LARGE_MESSAGE_BYTES: Final = 256 * 1024
+_WINDOW_BYTES_MAX_IF_LARGE: Final = 16 * 1024 * 1024
+_TIMEOUT_CHECK_MS_MAX: Final = 5000
 
 
 class Sink(Protocol):
@@ -92,20 +47,6 @@ class Sink(Protocol):
 
     def on_dismissed(self, consumer: "Consumer", error: Refused) -> None:
         """The broker stopped it: NOT_FOUND (its queue went), ACCESS_REFUSED or TIMEOUT."""
-
-
-def parse_start(value: Any) -> Start:
-    """Reads an `x-stream-offset`: first, last, next, an offset, a time, or an age such as `7D`."""
-    if isinstance(value, datetime):
-        return Start("time", int(value.timestamp() * 1000))
-    value = storable(value)
-    if value in ("first", "last", "next"):
-        return Start(value)
-    if isinstance(value, int) and not isinstance(value, bool):
-        return Start("position", min(max(value, 0), 1 << 62))
-    if isinstance(value, str) and (age_ms := interval_ms(value)) is not None:
-        return Start("age", age_ms)
-    raise Refused(Code.INVALID, f"invalid arg 'x-stream-offset': {value!r}")
 
 
 class Pool:
@@ -122,14 +63,60 @@ class Pool:
             consumer.send_flow()
 
 
-class Consumer:
-    """Made by `Session.consume` or `Session.getter`.
+class ConsumerTable:
+    """A gateway's open consumers, and what they all use."""
 
-    `held` deliveries stay its own after `cancel`, until they are settled or it is closed.
+    def __init__(
+        self, stores: Stores, settlements: Settlements, turns: Turns, budget: OutputBudget
+    ) -> None:
+        self.stores = stores
+        self.settlements = settlements
+        self.turns = turns
+        self.budget = budget
+        self.clock_offset_ms = 0  # How far a test has moved the clock.
+        self.by_number: dict[int, Consumer] = {}
+        self.by_topic: dict[int, dict[int, Consumer]] = {}
+        self.by_connection: dict[int, dict[int, Consumer]] = {}
+        self.over_budget: dict[Consumer, None] = {}  # Those whose deliveries wait for the budget.
+
+    @property
+    def now_ms(self) -> int:
+        return self.turns.awake_ms + self.clock_offset_ms
+
+    def add(self, consumer: "Consumer") -> None:
+        reader = consumer.reader
+        self.by_number[reader.number] = consumer
+        self.by_topic.setdefault(reader.topic, {})[reader.number] = consumer
+        self.by_connection.setdefault(reader.connection, {})[reader.number] = consumer
+
+    def remove(self, consumer: "Consumer") -> bool:
+        reader = consumer.reader
+        if self.by_number.pop(reader.number, None) is None:
+            return False
+        self.over_budget.pop(consumer, None)
+        for groups, key in ((self.by_topic, reader.topic), (self.by_connection, reader.connection)):
+            del groups[key][reader.number]
+            if not groups[key]:
+                del groups[key]
+        return True
+
+
+class Consumer:
+    """Made by `Session.consume` or, without a sink, by `Session.getter`.
+
+    `held` is what the store has delivered to it and it has not settled. That stays its own after
+    `cancel`, until it is settled or the consumer is closed. Its sink gets deliveries in order.
     """
 
-    def __init__(self, session: "Session", reader: Reader, queue: Topic, sink: Sink | None) -> None:
-        self.session = session
+    def __init__(
+        self,
+        table: ConsumerTable,
+        account: Account,
+        reader: Reader,
+        queue: Topic,
+        sink: Sink | None,
+    ) -> None:
+        self.account = account
         self.reader = reader
         self.queue = queue
         self.sink = sink
@@ -140,7 +127,7 @@ class Consumer:
         self.subscribes = False
         self.prefetch = 0
         self.pool: Pool | None = None
-        self.timeout_ms: int | None = None
+        self.timeout_ms = 0  # For settling a delivery. 0 is no limit.
         self.held = RangeSet()
         self.received = 0
         self.reached = 0
@@ -148,8 +135,13 @@ class Consumer:
         self.known_to_store = False
         self.attached = False
         self.active = True  # False while a failover consumer stands by.
-        self.on_activity: Any = None  # Called with `active` when that changes.
-        self.early: list[Delivery] | None = []  # What arrives before `start`.
+        self.on_activity: Callable[[bool], None] | None = None
+        # What has arrived and must wait: for `start`, or for the gateway's output budget.
+        self.early: list[Delivery] | None = []
+        self._table = table
+        self._is_getter = sink is None
+        self._started = False
+        self._dismissal: Refused | None = None  # One that came before `start`.
         # A log's other consumers get their messages as they were published.
         self._shows_offsets = queue.type == "stream" or (
             queue.type == "log" and reader.start is not None
@@ -160,130 +152,157 @@ class Consumer:
         self._window_max = _WINDOW_BYTES_MAX
         self._bytes_spent = 0
         self._stalled = False
-        self._acks: list[int] = []
-        self._delivered_at: list[tuple[int, int, int]] | None = None
+        self._times = DeliveryTimes()
+        self._timer: Timer | None = None  # While it runs.
+        table.add(self)
 
     @property
     def _link(self) -> Link:
-        return self.session.core.stores.owner_of(self.reader.topic)
+        return self._table.stores.owner_of(self.reader.topic)
+
+    # Starting.
+
+    async def attach(self, credit: int | None = None) -> None:
+        if credit is not None:
+            self._total = credit
+        attach = Attach(self.reader, self._first_flow())
+        await self._table.stores.ask_patiently(attach, self._attached)
+
+    def _attached(self, start: int) -> None:
+        self.reached = max(self.reached, start)
+        self.known_to_store = True
+        self.attached = self.reader.number in self._table.by_number
 
     def start(self) -> None:
         """Lets deliveries reach the sink. Call it once the client knows of the consumer."""
-        early, self.early = self.early, None
-        for delivery in early or ():
-            self._hand_over(delivery)
+        self._started = True
+        self.hand_over_early()
+        dismissal, self._dismissal = self._dismissal, None
+        if dismissal is not None:
+            self._tell_dismissed(self.sink, dismissal)
+
+    async def fetch(self, count: int) -> tuple[list[Delivery], int]:
+        """For a getter, which may be used again after it was closed."""
+        self._table.add(self)
+        remaining = await self._table.stores.ask_patiently(Fetch(self.reader, count), self._fetched)
+        deliveries, self.early = self.early or [], []
+        for delivery in deliveries:
+            self._start_timeout(delivery.position, delivery.position + delivery.count)
+        return deliveries, remaining
+
+    def _fetched(self, _remaining: int) -> None:
+        self.known_to_store = True
+
+    def report(self) -> Restore:
+        """What a store must know of it on a new link."""
+        flow = self._first_flow() if self.attached else None
+        return Restore(self.reader, flow, self.held.bounds, self.reached, self.active)
+
+    # Deliveries.
 
     def on_deliver(self, notice: Deliver) -> None:
-        batch, position = notice.batch, notice.position
-        end = position + batch.count
-        self.held.add(position, end)
-        self.received += batch.count
-        self.session.delivered += batch.count
-        if end > self.reached:
-            self.reached = end
-        self._bytes_spent += batch.weight
-        if batch.size > batch.count * _LARGE_MESSAGE_BYTES:
-            self._window_max = _WINDOW_BYTES_MAX_IF_LARGE
+        messages, position, weight = notice.messages, notice.position, notice.weight
+        assert messages is not None
         delivery = Delivery(
             position,
-            batch.unpack(),
+            messages,
             notice.time_ms,
             notice.redelivered,
             notice.returns,
             self._shows_offsets,
         )
-        if self.early is not None:
-            self.early.append(delivery)
-        elif self.attached:
+        delivery.weight = weight
+        count = delivery.count
+        self.held.add(position, position + count)
+        self.received += count
+        self.account.delivered += count
+        self.reached = max(self.reached, position + count)
+        self._bytes_spent += weight
+        if weight > count * _LARGE_MESSAGE_BYTES:
+            self._window_max = _WINDOW_BYTES_MAX_IF_LARGE
+        self._hand_over(delivery)
+
+    def hand_over_early(self) -> None:
+        early, self.early = self.early, None
+        for delivery in early or ():
             self._hand_over(delivery)
-        else:
-            self.settle(position, end, Outcome.UNSEEN)
 
     def _hand_over(self, delivery: Delivery) -> None:
-        first = delivery.position
-        end = first + len(delivery.messages.routes)
-        if not self.attached or self.sink is None:
+        first, end = delivery.position, delivery.position + delivery.count
+        if self.early is not None:
+            self.early.append(delivery)
+        elif not self.attached or self.sink is None:
             self.settle(first, end, Outcome.UNSEEN)
-            return
-        self.sink.on_delivery(self, delivery)
-        if self.auto_ack:
-            self.settle(first, end)
+        elif delivery.weight > _LARGE_MESSAGE_BYTES and self._table.budget.spent:
+            self.early = [delivery]
+            self._table.over_budget[self] = None
         else:
-            self.start_timeout(first, end)
-        self.grant_bytes()
-
-    def start_timeout(self, first: int, end: int) -> None:
-        if not self.timeout_ms:
-            return
-        if self._delivered_at is None:
-            self._delivered_at = []
-        times = self._delivered_at
-        core = self.session.core
-        core.timed_consumers[self] = None
-        # One item per tick, not per delivery, as long as positions only rise.
-        if times and times[-1][0] == core.tick_ms and times[-1][2] <= first:
-            times[-1] = (core.tick_ms, times[-1][1], end)
-        else:
-            times.append((core.tick_ms, first, end))
-
-    def check_timeout(self, now_ms: int) -> bool:
-        """Returns whether any delivery is still being timed."""
-        times = self._delivered_at
-        while times and not self.held.within(times[0][1], times[0][2]):
-            del times[0]
-        if times and self.timeout_ms and now_ms - times[0][0] > self.timeout_ms + 500:
-            text = (
-                f"delivery acknowledgement on queue '{self.queue.name}' "
-                f"timed out after {self.timeout_ms} ms"
-            )
-            self.dismiss(Refused(Code.TIMEOUT, text))
-            self.close()
-            return False
-        return bool(times)
+            self.sink.on_delivery(self, delivery)
+            if self.auto_ack:
+                self.settle(first, end)
+            else:
+                self._start_timeout(first, end)
+            self.grant_bytes()
 
     def settle(
         self,
         first: int,
         end: int,
-        outcome: Outcome = Outcome.ACK,
+        outcome: Outcome = ACK,
         annotations: dict[str, Any] | None = None,
     ) -> None:
         """Settles whatever it holds from position `first` up to `end`."""
-        ranges = self.held.within(first, end)
-        if not ranges:
+        held, settlements = self.held, self._table.settlements
+        notes = checked_annotations(annotations) if annotations and outcome is not ACK else None
+        is_held, until = held.run_at(first)
+        if first >= end or (not is_held and until >= end):
             return
-        self.held.remove(first, end)
-        if outcome is Outcome.ACK:
-            acks = self._acks
-            if not acks:
-                self.session.core.acks_waiting(self, self._link)
-            for low, high in ranges:
-                if acks and acks[-1] == low:
-                    acks[-1] = high
-                else:
-                    acks += (low, high)
+        if is_held and until >= end:
+            settlements.add(self.reader, first, end, outcome, notes)
         else:
-            bounds = [bound for pair in ranges for bound in pair]
-            self._send_settle(outcome, bounds, annotations and storable(annotations))
-        if self.held.bounds:
+            for low, high in held.within(first, end):
+                settlements.add(self.reader, low, high, outcome, notes)
+        held.remove(first, end)
+        if not held:
+            self._times.clear()
+            if not self.attached and not self._is_getter:
+                self.close()
+
+    # The time allowed for settling.
+
+    def _start_timeout(self, first: int, end: int) -> None:
+        if self.timeout_ms and self.held:
+            self._times.add(self._table.now_ms, first, end)
+            if self._timer is None:
+                self._check_timeout_in(self.timeout_ms)
+
+    def _check_timeout_in(self, delay_ms: int) -> None:
+        self._timer = Timer(self._table.turns, self.check_timeout)
+        self._timer.start(min(delay_ms, _TIMEOUT_CHECK_MS_MAX))
+
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.close()
+            self._timer = None
+
+    def check_timeout(self) -> None:
+        self._stop_timer()
+        oldest_ms = self._times.oldest_among(self.held)
+        if oldest_ms is None:
             return
-        if self._delivered_at:
-            self._delivered_at = None
-            self.session.core.timed_consumers.pop(self, None)
-        if not self.attached and self.sink is not None:
-            self.close()
+        # A delivery's time is that of the tick before it.
+        left_ms = oldest_ms + self.timeout_ms + 2 * TICK_MS - self._table.now_ms
+        if left_ms > 0:
+            self._check_timeout_in(left_ms)
+            return
+        text = (
+            f"delivery acknowledgement on queue '{self.queue.name}' "
+            f"timed out after {self.timeout_ms} ms"
+        )
+        self.dismiss(Refused(Code.TIMEOUT, text))
+        self.close()
 
-    def flush_acks(self) -> None:
-        if self._acks:
-            acks, self._acks = self._acks, []
-            self._send_settle(Outcome.ACK, acks, None)
-
-    def _send_settle(
-        self, outcome: Outcome, bounds: list[int], notes: dict[str, Any] | None
-    ) -> None:
-        reader = self.reader
-        settle = Settle(reader.topic, reader.number, reader.subscription, outcome, bounds, notes)
-        self._link.send_until_durable(settle)
+    # Credit.
 
     def set_prefetch(self, prefetch: int) -> None:
         self.prefetch = prefetch
@@ -294,14 +313,11 @@ class Consumer:
         self._total = self.received + count
         self.send_flow()
 
-    def limit_first_credit(self, count: int) -> None:
-        self._total = count
-
     async def drain(self) -> int:
         """Takes what is ready, up to the credit, and gives up the rest. Returns what remains."""
         if not self.attached:
             return 0
-        flow = self.flow()
+        flow = self._flow(0)
         flow.drain, flow.topic = True, self.reader.topic
         total = self._total
         remaining = await self._link.ask(flow)
@@ -314,15 +330,22 @@ class Consumer:
         self._stalled = stalled
         self.grant_bytes()
 
+    def _is_backed_up(self) -> bool:
+        return self._stalled or self.account.congested or (self._started and self.early is not None)
+
     def grant_bytes(self) -> None:
-        if self._bytes_spent * 2 < self._window or self._stalled or self.session.congested:
+        if self._bytes_spent * 2 < self._window or self._is_backed_up():
             return
         growth = self._window if self._window < self._window_max else 0
         self._window += growth
         granted, self._bytes_spent = self._bytes_spent + growth, 0
         self.send_flow(granted)
 
-    def flow(self, granted: int = 0) -> Flow:
+    def send_flow(self, granted: int = 0) -> None:
+        if self.attached:
+            self._link.send_on_this_link(self._flow(granted))
+
+    def _flow(self, granted: int) -> Flow:
         total = self._total
         if total != UNLIMITED:
             total = max(0, total - self._received_before_link)
@@ -333,32 +356,35 @@ class Consumer:
                 flow.pool, flow.pool_prefetch = self.pool.number, self.pool.prefetch
         return flow
 
-    def first_flow(self) -> Flow:
+    def _first_flow(self) -> Flow:
         self._received_before_link = self.received
-        stalled = self._stalled or self.session.congested
-        self._bytes_spent = self._window if stalled else 0
-        return self.flow(0 if stalled else self._window)
+        self._bytes_spent = self._window if self._is_backed_up() else 0
+        return self._flow(self._window - self._bytes_spent)
 
-    def send_flow(self, granted: int = 0) -> None:
-        if self.attached:
-            self._link.send_on_this_link(self.flow(granted))
-
-    def report(self) -> Restore:
-        flow = self.first_flow() if self.attached else None
-        return Restore(self.reader, flow, self.held.bounds, self.reached, self.active)
+    # Ending.
 
     def dismiss(self, error: Refused) -> None:
-        if self.attached or error.code is Code.TIMEOUT:
-            self.cancel()
-            if self.sink is not None and self.early is None:
-                self.sink.on_dismissed(self, error)
-            elif self.sink is not None:
-                # The protocol has yet to learn of this consumer.
-                asyncio.get_running_loop().call_later(0.05, self.sink.on_dismissed, self, error)
+        if not self.attached and error.code is not Code.TIMEOUT:
+            return
+        sink = self.sink
+        if not self._started:
+            self._dismissal = error  # The protocol has yet to learn of this consumer.
+        self.cancel()
+        if self._started:
+            self._tell_dismissed(sink, error)
+
+    def _tell_dismissed(self, sink: Sink | None, error: Refused) -> None:
+        try:
+            if sink is not None:
+                sink.on_dismissed(self, error)
+        except Exception as fault:
+            self.account.fault(fault)
 
     def cancel(self) -> "asyncio.Future[Any]":
         """Stops deliveries at once. The future is done when an auto-delete queue has gone too."""
         done = self._stop()
+        if self._started:
+            self.hand_over_early()  # Which gives back what has waited for the budget.
         if not self.held:
             self.close()
         elif self.known_to_store:
@@ -368,20 +394,23 @@ class Consumer:
     def close(self) -> "asyncio.Future[Any]":
         """Cancels, and requeues all that it holds."""
         done = self._stop()
-        if self.session.forget(self):
-            self.flush_acks()
+        if self._table.remove(self):
             self.held = RangeSet()
+            self._times.clear()
+            self._stop_timer()
             self._link.send(Detach(self.reader.number, True, self.reader.topic))
+        if self._dismissal is None:
+            # These refer to it, and a cycle would wait for the garbage collector.
+            self.sink = self.on_activity = None
         return done
 
     def _stop(self) -> "asyncio.Future[Any]":
-        core = self.session.core
         was_attached, self.attached = self.attached, False
         if self.pool is not None:
             self.pool.consumers.pop(self, None)
-        if was_attached and not self.session.closed:
-            deleted = Delete(("consumer", core.incarnation, self.reader.number), "it was cancelled")
+        if was_attached and not self.account.closed:
+            path = ("consumer", self.account.connection.gateway, self.reader.number)
+            deleted = self._table.stores.tree.ask(Delete(path, "it was cancelled"))
             if self.queue.auto_delete:
-                return core.quietly(core.stores.tree.ask(deleted))
-            core.stores.tree.send(deleted)
-        return core.done
+                return deleted
+        return self._table.turns.done

@@ -6,6 +6,7 @@ import ssl
 from collections.abc import Awaitable, Callable
 
 from keepwhile.gateway.core.core import Core
+from keepwhile.gateway.core.engine import Engine
 
 BACKLOG = 4096
 
@@ -14,11 +15,16 @@ Stop = Callable[[], Awaitable[None]]
 
 async def serve_stream(
     core: Core,
-    make_connection: Callable[[], asyncio.Protocol],
+    make_engine: Callable[[], Engine | asyncio.Protocol],
     bound: socket.socket,
     tls: ssl.SSLContext | None,
 ) -> Stop:
     """Starts listening, and returns what stops it."""
+
+    def make_connection() -> asyncio.Protocol:
+        engine = make_engine()
+        return core.transport(engine) if isinstance(engine, Engine) else engine
+
     server = await core.loop.create_server(
         make_connection,
         sock=bound,

@@ -1,45 +1,80 @@
-"""Routing for publishers: permission checks and the router, behind a cache."""
+"""Routing for one session's publishes: its permissions, and then the cache or the router."""
 
 # Compiled by mypyc.
 
-from typing import Any
+from typing import Any, Final
 
-from mypy_extensions import mypyc_attr
-
-from keepwhile.actors.model.messages import NO_FACTS, Messages, split_route
+from keepwhile.actors.model.cache import BoundedCache
+from keepwhile.actors.model.messages import NO_FACTS, Facts, Messages, split_route
 from keepwhile.actors.model.routing import Targets
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Rights
 from keepwhile.gateway.core.encodings import read_headers
 from keepwhile.gateway.core.replica import Replica
 
-_CACHED_MAX = 50_000
+_REMEMBERED_MAX: Final = 1024
+_REMEMBERED_ROUTE_BYTES_MAX: Final = 300
 
 
-@mypyc_attr(weakrefs=True)
 class Routes:
-    """Shared by the sessions that have the same rights."""
+    """What it remembers of permissions holds for the replica's `access_version` that it saw."""
 
     def __init__(self, replica: Replica, rights: Rights) -> None:
+        self.vhost = rights.vhost
         self._replica = replica
         self._rights = rights
-        self._version = -1
-        self._targets: dict[bytes, Targets] = {}
-        # By name: the id, and whether routing keys need a check too.
-        self._exchanges: dict[bytes, tuple[int, bool]] = {}
+        self._cache = replica.routes.of_vhost(rights.vhost)
+        self._access_version = replica.access_version
+        # The exchanges that may be published to, each with whether any routing key will do.
+        self._exchanges: BoundedCache[int, bool] = BoundedCache(_REMEMBERED_MAX)
+        self._allowed_routes: BoundedCache[bytes, bool] = BoundedCache(_REMEMBERED_MAX)
 
-    def cached(self) -> dict[bytes, Targets]:
-        """Targets by route. They hold for messages without extra keys or a delay."""
-        if self._version != self._replica.routing_version or len(self._targets) > _CACHED_MAX:
-            self._version = self._replica.routing_version
-            self._targets.clear()
+    def cached(self, route: bytes, facts: Facts | None) -> Targets | None:
+        """A message's targets, if they are known, and known to be allowed."""
+        cached = self._cache.get(route)
+        if cached is None or not cached.validity.valid or not _goes_by_route(facts):
+            return None
+        if self._access_version != self._replica.access_version:
+            return None
+        if self._exchanges.get(cached.validity.exchange_id) or self._allowed_routes.get(route):
+            return cached.targets
+        return None
+
+    def resolve(self, messages: Messages, index: int) -> Targets:
+        """A message's targets. Raises if its exchange is missing or not allowed."""
+        replica, route = self._replica, messages.routes[index]
+        facts = NO_FACTS if messages.facts is None else messages.facts_at(index)
+        name = route[1 : route[0] + 1].decode(errors="replace")
+        self._check_rights(name, route, facts)
+        targets = self.cached(route, facts)
+        if targets is None:
+            exchange_id, exchange = replica.exchange(self.vhost, name)
+            headers = _Headers(messages, index)
+            targets = replica.router.route(exchange_id, route, facts, headers.read)
+            if headers.decoded is None and _goes_by_route(facts):
+                replica.routes.remember(exchange_id, exchange, route, targets)
+        return targets
+
+    def _check_rights(self, name: str, route: bytes, facts: Facts) -> None:
+        if self._access_version != self._replica.access_version:
+            self._access_version = self._replica.access_version
             self._exchanges.clear()
-        return self._targets
+            self._allowed_routes.clear()
+        any_key = self._exchanges.get(self._replica.id_at("exchange", self.vhost, name))
+        if any_key is None:
+            exchange_id = self.check_exchange(name)
+            any_key = self._rights.key_pattern("write", name) is None
+            self._exchanges.put(exchange_id, any_key)
+        if not any_key:
+            for key in (split_route(route)[1].decode(errors="replace"), *facts.cc, *facts.bcc):
+                self._rights.check_key("write", name, key)
+            if len(route) <= _REMEMBERED_ROUTE_BYTES_MAX:
+                self._allowed_routes.put(route, True)
 
     def check_exchange(self, name: str) -> int:
         """The id of an exchange that this user may publish to."""
         self._rights.check("write", "exchange", name)
-        exchange_id, exchange = self._replica.exchange(self._rights.vhost, name)
+        exchange_id, exchange = self._replica.exchange(self.vhost, name)
         if exchange.internal:
             text = f"cannot publish to internal exchange '{name}' in vhost '{exchange.vhost}'"
             raise Refused(Code.ACCESS_REFUSED, text)
@@ -47,36 +82,28 @@ class Routes:
 
     def check(self, messages: Messages) -> None:
         """Raises if one of them could not be published now, for want of an exchange or a right."""
-        self.cached()
-        for index in range(len(messages)):
+        for index in range(len(messages.routes)):
+            self._check_one(messages, index)
+
+    def allows(self, messages: Messages, index: int) -> bool:
+        try:
+            self._check_one(messages, index)
+        except Refused:
+            return False
+        return True
+
+    def _check_one(self, messages: Messages, index: int) -> None:
+        facts = messages.facts
+        if self.cached(messages.routes[index], None if facts is None else facts[index]) is None:
             self.resolve(messages, index)
 
-    def resolve(self, messages: Messages, index: int) -> Targets:
-        route = messages.routes[index]
-        facts = NO_FACTS if messages.facts is None else messages.facts_at(index)
-        plain = facts is NO_FACTS or not (facts.cc or facts.bcc or facts.delay_ms)
-        if plain and (targets := self._targets.get(route)) is not None:
-            return targets
-        exchange = route[1 : route[0] + 1]
-        known = self._exchanges.get(exchange)
-        if known is None:
-            name = exchange.decode(errors="replace")
-            limited = self._rights.key_pattern("write", name) is not None
-            known = self._exchanges[exchange] = (self.check_exchange(name), limited)
-        if known[1]:
-            for key in (split_route(route)[1].decode(errors="replace"), *facts.cc, *facts.bcc):
-                self._rights.check_key("write", exchange.decode(), key)
-        headers = _Headers(messages, index)
-        targets = self._replica.router.route(known[0], route, facts, headers.read)
-        if plain and headers.decoded is None:
-            self._targets[route] = targets
-        return targets
+
+def _goes_by_route(facts: Facts | None) -> bool:
+    return facts is None or not (facts.cc or facts.bcc or facts.delay_ms)
 
 
 class _Headers:
     """One message's headers, which are decoded only if an exchange asks for them."""
-
-    __slots__ = ("_index", "_messages", "decoded")
 
     def __init__(self, messages: Messages, index: int) -> None:
         self._messages = messages

@@ -3,126 +3,157 @@
 # Compiled by mypyc.
 
 import asyncio
-import logging
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, get_args
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Final, TypeVar
+from weakref import WeakSet
 
-from mypy_extensions import mypyc_attr
-
-from keepwhile.actors.link.commands import (
-    Attach,
-    Delete,
-    Fetch,
-    Put,
-    ReadCells,
-    Reader,
-    Sync,
-    WriteCells,
-)
+from keepwhile.actors.link import commands
+from keepwhile.actors.link.commands import Command, Delete, Put
 from keepwhile.actors.model import records
 from keepwhile.actors.model.messages import Messages
 from keepwhile.actors.model.records import CellWrite, Topic
-from keepwhile.actors.model.vocabulary import (
-    DEFAULT_SUBSCRIPTION,
-    REPLICATOR_PREFIX,
-    TAKEN_OVER,
-    Code,
-    Refused,
-    SubscriptionType,
-)
-from keepwhile.gateway.core.access import Peer, Rights
-from keepwhile.gateway.core.consumer import Consumer, Delivery, Pool, Sink, parse_start
+from keepwhile.actors.model.reports import Event
+from keepwhile.actors.model.vocabulary import TAKEN_OVER, Code, Refused
+from keepwhile.gateway.core.access import Rights
+from keepwhile.gateway.core.account import UNANSWERED_BYTES_MAX, Account, Client
+from keepwhile.gateway.core.consumer import Consumer, Pool, Sink
+from keepwhile.gateway.core.delivery import Delivery
 from keepwhile.gateway.core.message import storable
-from keepwhile.gateway.core.publisher import Publisher, Receipt
+from keepwhile.gateway.core.publisher import Publisher
+from keepwhile.gateway.core.readers import argument, make_reader
+from keepwhile.gateway.core.receipts import Receipt, Receipts
+from keepwhile.gateway.core.routes import Routes
+from keepwhile.gateway.core.services import Services
 from keepwhile.gateway.core.topology import DIRECT_REPLY_TO, Topology, generated_name
+from keepwhile.gateway.core.turns import quietly
 
-if TYPE_CHECKING:
-    from keepwhile.gateway.core.core import Core
+if TYPE_CHECKING:  # SHIM
+    from keepwhile.gateway.core.core import Core  # SHIM
 
-log = logging.getLogger(__name__)
+__all__ = ["CONSUMERS_MAX", "UNANSWERED_BYTES_MAX", "Session"]
 
-# A publisher's byte credit: its socket is not read while this much is unanswered.
-UNANSWERED_BYTES_MAX = 8 * 1024 * 1024
-CONSUMERS_MAX = 10_000
+R = TypeVar("R")
 
-
-class Client(Protocol):
-    """What a session needs of its connection. `Connection` is the usual one."""
-
-    peer: Peer
-
-    def close_with(self, error: Refused) -> None:
-        """Tells the client why, in its own protocol, and hangs up."""
-
-    def hold_input(self, held: bool) -> None:
-        """Stops, or goes on, taking publishes."""
-
-    def on_blocked(self, reason: str | None) -> None:
-        """An alarm holds this publisher up or, with None, no longer does."""
-
-    def describe(self) -> dict[str, Any]:
-        """Facts for the admin API: `protocol`, `client_properties`, `channels` and so on."""
+CONSUMERS_MAX: Final = 10_000
 
 
-@mypyc_attr(allow_interpreted_subclasses=True, weakrefs=True)
-class Session:
-    """Made by `Core.open_session`. Methods raise `Refused`."""
+class Session(Account):
+    """Made by `Sessions.open`. Methods raise `Refused`, and nobody has to await their futures.
 
-    def __init__(self, core: "Core", client: Client, rights: Rights) -> None:
-        self.core = core
-        self.client = client
+    It owns its consumers and its claims, which end with it. What it sends reaches each store in
+    the order of the calls.
+    """
+
+    core: "Core"  # SHIM
+
+    def __init__(
+        self, services: Services, client: Client, rights: Rights, roster: "dict[int, Session]"
+    ) -> None:
+        """It is in `roster`, under its connection's number, for as long as it is open."""
+        identity = services.stores.identity
+        connection = records.Connection(identity.incarnation, services.next_number())
+        super().__init__(client, connection, services.pressure)
         self.rights = rights
         self.user = rights.user
         self.vhost = rights.vhost
-        self.connection = records.Connection(core.incarnation, core.next_number())
-        self.connected_ms = core.clock.now_ms()
-        self.topology = Topology(self)
-        self.routes = core.routes_for(rights)
-        self.consumers: dict[int, Consumer] = {}
-        self.published = 0
-        self.delivered = 0
+        self.settings = services.settings
+        self.node_name = identity.name
+        self.replica = services.replica  # Only to be read.
+        self.vhost_id = self.replica.id_at("vhost", self.vhost)
+        self.connected_ms = services.clock.now_ms()
+        self.routes = Routes(self.replica, rights)
         self.transaction_bytes = 0
-        self.congested = False
-        self.blocked = False
-        self.closed = False
-        self.unanswered_bytes = 0
-        self._owns = False
-        self._held = False
-        self._gone: asyncio.Future[Any] = core.done
+        self._services = services
+        self._stores = services.stores
+        self._roster = roster
+        self._receipts: WeakSet[Receipts] | None = None
+        self._claims: list[records.Path] = []
+        self._gone = services.turns.done
+        roster[connection.number] = self
 
-    def own(self) -> records.Connection:
-        """Names this connection as an owner, so that its end gets reported to the store."""
-        if self.closed:
-            raise Refused(Code.FORCED, "the connection is closed")
-        self._owns = True
-        return self.connection
+    @property
+    def topology(self) -> Topology:
+        return Topology(self, self.rights, self.replica, self._stores)
+
+    @property
+    def consumers(self) -> dict[int, Consumer]:
+        return self._services.consumers.by_connection.get(self.connection.number) or {}
 
     def close(self) -> "asyncio.Future[Any]":
         """The future is done once all that the connection kept alive has gone."""
-        if not self.closed:
-            self.closed = True
-            for consumer in list(self.consumers.values()):
-                consumer.close()
-            self._gone = self.core.session_closed(self, self._owns)
+        if self.closed:
+            return self._gone
+        super().close()
+        services = self._services
+        del self._roster[self.connection.number]
+        for consumer in list(self.consumers.values()):
+            consumer.close()
+        for receipts in list(self._receipts or ()):
+            receipts.release_if_over()
+        for path in self._claims:
+            if services.claims.get(path) is self:
+                del services.claims[path]
+        if self.owns and not services.pressure.stopping:
+            self._gone = services.departures.report(self.connection)
         return self._gone
 
-    def end(self, error: Refused) -> None:
-        """The broker sends the client away."""
-        if not self.closed:
-            try:
-                self.client.close_with(error)
-            finally:
-                self.close()
+    # The gateway around it.
 
-    def fault(self, error: Exception) -> None:
-        """A mistake of ours costs only the connection on which it showed."""
-        log.error("a fault on the connection from %s", self.client.peer.host, exc_info=error)
-        self.end(Refused(Code.INTERNAL, "internal error; the broker's log has the details"))
+    def now_ms(self) -> int:
+        return self._services.clock.now_ms()
+
+    def next_number(self) -> int:
+        return self._services.next_number()
+
+    @property
+    def access_version(self) -> int:
+        return self.replica.access_version
+
+    @property
+    def routing_version(self) -> int:
+        return self.replica.routing_version
+
+    async def leased(self) -> None:
+        """Whoever has awaited something must await this before publishing."""
+        await self._services.lease.wait()
+
+    def spawn(self, work: Awaitable[R]) -> "asyncio.Future[R]":
+        return quietly(self._services.turns.spawn(work))
+
+    def ask(self, command: Command[R]) -> "asyncio.Future[R]":
+        """Sends a command to the store that it concerns, with no permission check."""
+        return self._stores.ask(command)
+
+    async def ask_patiently(self, command: Command[R]) -> R:
+        """Like `ask`, but it waits a CLOSING topic out."""
+        return await self._stores.ask_patiently(command)
+
+    def sync(self) -> "asyncio.Future[None]":
+        """Is done once this session's settlements so far are on disk."""
+        return self._stores.ask(commands.Sync())
+
+    def note(self, event: Event, topic_id: int) -> None:
+        """Adds to the history of discards."""
+        self._stores.send(commands.Note(event, topic_id))
+
+    # Rights.
+
+    def has_tag(self, tag: str) -> bool:
+        user = self.replica.at(records.User, "user", self.user)
+        return user is not None and tag in user.tags
+
+    def check_user_id(self, user_id: str) -> None:
+        if user_id != self.user and not self.has_tag("impersonator"):
+            text = f"user_id property set to '{user_id}' but authenticated user was '{self.user}'"
+            raise Refused(Code.PRECONDITION_FAILED, text)
+
+    def _check_read(self, queue: str) -> None:
+        if not queue.startswith(DIRECT_REPLY_TO + "."):
+            self.rights.check("read", "queue", queue)
 
     def recheck_rights(self) -> None:
-        # First, as the end of the session would publish a will. Only MQTT's clients have one.
-        if changed := getattr(self.client, "on_rights_changed", None):
-            changed()
+        self.client.on_rights_changed()  # First, as the end of the session would publish a will.
         try:
             self.rights.check_vhost()
         except Refused as error:
@@ -140,57 +171,38 @@ class Session:
     def publisher(
         self, on_receipt: Callable[[Receipt], None] | None, stop_at_error: bool = False
     ) -> Publisher:
-        return Publisher(self, self.routes, on_receipt, stop_at_error)
+        receipts = Receipts(self, on_receipt)
+        if self._receipts is None:
+            self._receipts = WeakSet()
+        self._receipts.add(receipts)
+        return Publisher(self.routes, self._services.appends, receipts, stop_at_error)
 
     async def publish(self, messages: Messages) -> Receipt:
         """For cold paths, which can wait for one answer at a time."""
-        answered: asyncio.Future[Receipt] = asyncio.get_running_loop().create_future()
-        self.publisher(lambda r: None if answered.done() else answered.set_result(r)).publish(
-            messages
-        )
-        return await answered
+        answered: asyncio.Future[Receipt] = self._services.turns.loop.create_future()
+        publisher = self.publisher(partial(_resolve, answered))
+        try:
+            publisher.publish(messages)
+            return await answered
+        finally:
+            publisher.close()
+
+    @property
+    def sends_at_once(self) -> bool:
+        """Whether what is published now shares a frame with what `write_cells` sends next."""
+        return self._services.appends.sends_at_once
 
     def check_size(self, body_bytes: int) -> None:
         """Call it with a declared length, before buffering that much."""
-        limit = self.core.settings.message_bytes_max
+        limit = self.settings.message_bytes_max
         if body_bytes > limit:
             text = f"message size {body_bytes} is larger than configured max size {limit}"
             raise Refused(Code.TOO_LARGE, text)
 
-    def check_user_id(self, user_id: str) -> None:
-        user = self.core.replica.at(records.User, "user", self.user)
-        if user_id != self.user and not (user and "impersonator" in user.tags):
-            text = f"user_id property set to '{user_id}' but authenticated user was '{self.user}'"
-            raise Refused(Code.PRECONDITION_FAILED, text)
-
-    def charge(self, weight: int) -> None:
-        self.unanswered_bytes += weight
-        if weight > 0 or self._held:
-            self.update_hold()
-
-    def update_hold(self) -> None:
-        core = self.core
-        blocked = bool(core.alarms) and self.unanswered_bytes > 0
-        held = (
-            blocked
-            or core.stopping
-            or self.unanswered_bytes > UNANSWERED_BYTES_MAX
-            or (self.unanswered_bytes > 0 and core.appends.over_credit)
-        )
-        if self.closed:
-            return
-        if blocked != self.blocked:
-            self.blocked = blocked
-            self.client.on_blocked("; ".join(core.alarms) if blocked else None)
-        if held != self._held:
-            self._held = held
-            core.session_held(self, held)
-            self.client.hold_input(held)
-
     # Consuming.
 
     def pool(self) -> Pool:
-        return Pool(self.core.next_number())
+        return Pool(self.next_number())
 
     async def consume(
         self,
@@ -204,7 +216,7 @@ class Session:
         pool: Pool | None = None,
         credit: int | None = None,
     ) -> Consumer:
-        """Attaches a consumer. Its sink gets nothing until `start` is called.
+        """Attaches a consumer. Its sink is told nothing until `start` is called.
 
         `arguments` may hold x-subscription, x-subscription-type, x-stream-offset,
         x-read-compacted, x-priority and x-consumer-timeout. With `credit` it gets that many
@@ -212,24 +224,15 @@ class Session:
         """
         consumer = self._new_consumer(queue, sink, arguments or {}, exclusive)
         consumer.auto_ack, consumer.prefetch, consumer.pool = auto_ack, prefetch, pool
-        if credit is not None:
-            consumer.limit_first_credit(credit)
         if pool is not None:
             pool.consumers[consumer] = None
-        reader = consumer.reader
-
-        def attached(start: int) -> None:
-            consumer.reached = max(consumer.reached, start)
-            consumer.known_to_store = True
-            consumer.attached = reader.number in self.consumers
-
         try:
-            await self.core.ask_patiently(Attach(reader, consumer.first_flow()), attached)
-            node = Put(records.Consumer(self.own(), reader.number, reader.topic))
+            await consumer.attach(credit)
+            node = Put(records.Consumer(self.own(), consumer.reader.number, consumer.reader.topic))
             if consumer.queue.auto_delete:
-                await self.core.stores.tree.ask(node)
+                await self._stores.ask(node)
             else:
-                self.core.stores.tree.send(node)
+                self._stores.send(node)
         except BaseException:
             consumer.close()
             raise
@@ -249,17 +252,8 @@ class Session:
         Raises NOT_FOUND if the getter's queue has gone, even if it has a successor.
         """
         self._check_read(getter.queue.name)
-        self.consumers[getter.reader.number] = getter
-        self.core.consumer_added(getter)
-
-        def fetched(_remaining: int) -> None:
-            getter.known_to_store = True
-
-        remaining = await self.core.ask_patiently(Fetch(getter.reader, count), fetched)
-        deliveries, getter.early = getter.early or [], []
-        for delivery in deliveries:
-            getter.start_timeout(delivery.position, delivery.position + len(delivery.messages))
-        return deliveries, remaining
+        self.check_open()
+        return await getter.fetch(count)
 
     async def reply_queue(self) -> str:
         """A private queue for direct reply-to, which needs no permission. Consume it next."""
@@ -269,83 +263,36 @@ class Session:
         )
         return name
 
-    def _check_read(self, queue: str) -> None:
-        if not queue.startswith(DIRECT_REPLY_TO + "."):
-            self.rights.check("read", "queue", queue)
-
     def _new_consumer(
-        self, name: str, sink: Sink | None, arguments: dict[str, Any], exclusive: bool
+        self, name: str, sink: Sink | None, given: dict[str, Any], exclusive: bool
     ) -> Consumer:
         self._check_read(name)
         queue_id, queue = self.topology.find_queue(name)
-        if self.closed:
-            raise Refused(Code.FORCED, "the connection is closed")
+        self.check_open()
         if len(self.consumers) >= CONSUMERS_MAX:
             raise Refused(Code.LIMIT, f"a connection may have {CONSUMERS_MAX} consumers at most")
-        consumer = Consumer(self, self._reader(queue_id, queue, arguments, exclusive), queue, sink)
-        consumer.arguments = storable(arguments)
-        timeout_ms = _argument(consumer.arguments, "x-consumer-timeout", int)
-        if timeout_ms is None:
-            timeout_ms = self.core.replica.policies.of(queue).consumer_timeout
-        if timeout_ms is None and queue.type != "stream":
-            timeout_ms = int(self.core.settings.consumer_timeout_seconds * 1000)
-        consumer.timeout_ms = timeout_ms
-        self.consumers[consumer.reader.number] = consumer
-        self.core.consumer_added(consumer)
+        number = self.next_number()
+        reader = make_reader(number, self.connection.number, queue_id, queue, given, exclusive)
+        arguments = storable(given)
+        timeout_ms = self._timeout_ms(queue, arguments)
+        consumer = Consumer(self._services.consumers, self, reader, queue, sink)
+        consumer.arguments, consumer.timeout_ms = arguments, timeout_ms
         return consumer
 
-    def _reader(
-        self, queue_id: int, queue: Topic, given: dict[str, Any], exclusive: bool
-    ) -> Reader:
-        arguments = storable(given)
-        for name in ("x-stream-filter", "x-stream-match-unfiltered"):
-            if name in arguments:
-                raise Refused(Code.NOT_IMPLEMENTED, f"consumer argument '{name}' is not supported")
-        offset = given.get("x-stream-offset")
-        compacted = bool(_argument(arguments, "x-read-compacted", bool))
-        subscription = _argument(arguments, "x-subscription", str)
-        if subscription is not None and subscription.startswith(REPLICATOR_PREFIX):
-            text = f"subscription names with '{REPLICATOR_PREFIX}' are reserved"
-            raise Refused(Code.INVALID, text)
-        private = (
-            queue.type == "stream" or compacted or (offset is not None and queue.type == "log")
-        )
-        if subscription is None and not private:
-            if offset is not None:
-                text = f"invalid arg 'x-stream-offset' for {queue.type} queue '{queue.name}'"
-                raise Refused(Code.INVALID, f"{text}: it needs a stream, a log or a subscription")
-            subscription = DEFAULT_SUBSCRIPTION
-        kind: SubscriptionType = _argument(arguments, "x-subscription-type", str) or "shared"
-        if kind not in get_args(SubscriptionType):
-            choices = ", ".join(get_args(SubscriptionType))
-            raise Refused(Code.INVALID, f"invalid arg 'x-subscription-type': not one of {choices}")
-        return Reader(
-            self.core.next_number(),
-            self.connection.number,
-            queue_id,
-            subscription,
-            "exclusive" if exclusive else kind,
-            None if offset is None else parse_start(offset),
-            compacted,
-            _argument(arguments, "x-priority", int) or 0,
-        )
-
-    def forget(self, consumer: Consumer) -> bool:
-        if self.consumers.pop(consumer.reader.number, None) is None:
-            return False
-        self.core.consumer_removed(consumer)
-        return True
+    def _timeout_ms(self, queue: Topic, arguments: dict[str, Any]) -> int:
+        timeout_ms: int | None = argument(arguments, "x-consumer-timeout", int)
+        if timeout_ms is None:
+            timeout_ms = self.replica.policies.of(queue).consumer_timeout
+        if timeout_ms is None and queue.type != "stream":
+            timeout_ms = int(self.settings.consumer_timeout_seconds * 1000)
+        return timeout_ms or 0
 
     def set_congested(self, congested: bool) -> None:
         """While the client's socket is full, its consumers get no more credit."""
-        self.congested = congested
-        for consumer in list(self.consumers.values()):
-            consumer.grant_bytes()
-
-    async def sync(self) -> None:
-        """Returns once this session's settlements so far are on disk."""
-        self.core.flush_acks()
-        await asyncio.gather(*(link.ask(Sync()) for link in self.core.stores.links))
+        if congested != self.congested:
+            self.congested = congested
+            for consumer in self.consumers.values():
+                consumer.grant_bytes()
 
     # State that outlives a connection.
 
@@ -355,11 +302,14 @@ class Session:
         By the time this returns, what that one kept alive has gone and its deliveries are back.
         """
         claim = records.Claim(self.vhost, name, self.own())
+        path, claims = claim.path, self._services.claims
         # A holder on this gateway ends first, so that nothing of it follows the claim on the link.
-        if (holder := self.core.claims.get(claim.path)) and holder is not self:
+        holder = claims.get(path)
+        if holder is not None and holder is not self:
             holder.end(Refused(Code.TAKEN_OVER, f"the connection was closed: {TAKEN_OVER}"))
-        self.core.claims[claim.path] = self
-        await self.core.stores.tree.ask(Put(claim))
+        claims[path] = self
+        self._claims.append(path)
+        await self._stores.ask(Put(claim))
 
     def set_will(
         self, queue_id: int, message: Messages, delay_ms: int = 0, cell: CellWrite | None = None
@@ -368,10 +318,10 @@ class Session:
         sooner if the queue goes. Call `claim` first. It replaces the queue's earlier will."""
         self.routes.check(message)
         will = records.Will(self.vhost, queue_id, message.pack(), delay_ms, cell, self.own())
-        return self.core.stores.tree.ask(Put(will))
+        return self._stores.ask(Put(will))
 
     def clear_will(self, queue_id: int) -> "asyncio.Future[Any]":
-        return self.core.quietly(self.core.stores.tree.ask(Delete(("will", queue_id))))
+        return self._stores.ask(Delete(("will", queue_id)))
 
     def write_cells(
         self, writes: list[CellWrite], if_accepted: bool = False
@@ -381,21 +331,17 @@ class Session:
         They commit together with all publishes and settlements made before control returns to the
         event loop. Writes for an owner that has gone are dropped.
         """
-        self.core.flush_acks()
-        return self.core.quietly(self.core.ask(WriteCells(writes, if_accepted)))
+        return self._stores.ask(commands.WriteCells(writes, if_accepted))
 
     async def read_cells(self, owner: int) -> list[tuple[bytes, bytes]]:
         cells: list[tuple[bytes, bytes]] = []
-        while page := await self.core.ask(ReadCells(owner, b"", cells[-1][0] if cells else None)):
+        while page := await self.ask(
+            commands.ReadCells(owner, b"", cells[-1][0] if cells else None)
+        ):
             cells += page
         return cells
 
 
-def _argument(arguments: dict[str, Any], name: str, kind: type) -> Any:
-    value = arguments.get(name)
-    if value is not None and (
-        type(value) is not kind or (isinstance(value, int) and value >> 62 > 0)
-    ):
-        expected = {int: "a whole number", bool: "true or false", str: "text"}[kind]
-        raise Refused(Code.INVALID, f"invalid arg '{name}': expected {expected}")
-    return value
+def _resolve(answered: "asyncio.Future[Receipt]", receipt: Receipt) -> None:
+    if not answered.done():
+        answered.set_result(receipt)

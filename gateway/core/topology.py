@@ -4,16 +4,19 @@
 
 import asyncio
 import secrets
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from keepwhile.actors.link.commands import Amend, Delete, Purge, Put, Touch
+from keepwhile.actors.link.commands import Amend, Delete, Import, NamedBinding, Purge, Put, Touch
+from keepwhile.actors.link.stores import Stores
 from keepwhile.actors.model.matchers import MQTT_FILTER
+from keepwhile.actors.model.policy import TopicPolicy
 from keepwhile.actors.model.records import Binding, Exchange, Topic
 from keepwhile.actors.model.vocabulary import Code, Refused, locked
+from keepwhile.gateway.core.access import Rights
+from keepwhile.gateway.core.account import Account
 from keepwhile.gateway.core.message import storable
-
-if TYPE_CHECKING:
-    from keepwhile.gateway.core.session import Session
+from keepwhile.gateway.core.replica import Replica
 
 # Publishing with this as reply-to stands for the publisher's own reply queue.
 DIRECT_REPLY_TO = "amq.rabbitmq.reply-to"
@@ -32,19 +35,33 @@ def generated_name(prefix: str = "amq.gen-") -> str:
 
 
 class Topology:
-    """Every method checks permissions, and raises `Refused`."""
+    """The look-ups check no permission. Every other method does, and raises `Refused`."""
 
-    __slots__ = ("_session",)
+    def __init__(self, account: Account, rights: Rights, replica: Replica, stores: Stores) -> None:
+        self._account = account
+        self._rights = rights
+        self._vhost = rights.vhost
+        self._replica = replica
+        self._stores = stores
 
-    def __init__(self, session: "Session") -> None:
-        self._session = session
+    def queue_id(self, name: str) -> int:
+        """0 if there is no such queue."""
+        return self._replica.id_at("topic", self._vhost, name)
+
+    def queue(self, name: str) -> Topic | None:
+        return self._replica.at(Topic, "topic", self._vhost, name)
+
+    def require_queue(self, name: str) -> tuple[int, Topic]:
+        return self._replica.topic(self._vhost, name)
+
+    def policy_of(self, queue: Topic) -> TopicPolicy:
+        return self._replica.policies.of(queue)
 
     def find_queue(self, name: str) -> tuple[int, Topic]:
-        """A queue that is not another connection's own. Checks no permission."""
-        session = self._session
-        queue_id, queue = session.core.replica.topic(session.vhost, name)
-        if queue.owner is not None and queue.owner != session.connection:
-            raise locked(name, session.vhost)
+        """A queue that is not another connection's own."""
+        queue_id, queue = self._replica.topic(self._vhost, name)
+        if queue.owner is not None and queue.owner != self._account.connection:
+            raise locked(name, self._vhost)
         return queue_id, queue
 
     async def declare_queue(
@@ -56,22 +73,30 @@ class Topology:
         auto_delete: bool = False,
         arguments: dict[str, Any] | None = None,
         ours: bool = False,
+        bindings: Sequence[tuple[str, str, dict[str, Any]]] = (),
     ) -> QueueInfo:
-        """An empty name gets a generated one. `ours` is a name that the broker chose."""
-        session = self._session
+        """An empty name gets a generated one. `ours` is a name that the broker chose.
+
+        Each of `bindings` is an exchange, a key and arguments. They are made with the queue.
+        """
         if not name:
             name, ours = generated_name(), True
         if not name.startswith(DIRECT_REPLY_TO) or not ours:
-            session.rights.check("configure", "queue", name)
+            self._rights.check("configure", "queue", name)
         if not ours:
             self._check_not_reserved("queue", "topic", name)
         arguments = storable(arguments) if arguments else {}
         self._check_forwarding("queue", name, arguments.get("x-dead-letter-exchange"))
-        owner = session.own() if exclusive else None
-        queue = Topic(session.vhost, name, "classic", durable, auto_delete, owner, arguments)
+        owner = self._account.own() if exclusive else None
+        queue = Topic(self._vhost, name, "classic", durable, auto_delete, owner, arguments)
+        if bindings:
+            return await self._declare_bound(queue, bindings)
+        return await self._declare(queue)
+
+    async def _declare(self, queue: Topic) -> QueueInfo:
         while True:
-            declared = await session.core.stores.tree.ask(Put(queue))
-            stored = session.core.replica.get(Topic, declared.id) or queue
+            declared = await self._stores.ask(Put(queue))
+            stored = self._replica.get(Topic, declared.id) or queue
             if declared.created:
                 return QueueInfo(declared.id, stored, True, 0, 0)
             try:
@@ -80,7 +105,27 @@ class Topology:
                 if error.code is not Code.NOT_FOUND:
                     raise
             # Its owner has deleted it, and the tree may not know yet.
-            await session.core.stores.tree.ask(Delete(declared.id, "it expired"))
+            await self._stores.ask(Delete(declared.id, "it expired"))
+
+    async def _declare_bound(
+        self, queue: Topic, bindings: Sequence[tuple[str, str, dict[str, Any]]]
+    ) -> QueueInfo:
+        self._rights.check("write", "queue", queue.name)
+        named = []
+        for source, key, arguments in bindings:
+            _check_not_default(source)
+            self.check_may_read(source, key, arguments)
+            named.append(
+                NamedBinding(self._vhost, source, queue.name, False, key, storable(arguments))
+            )
+        if self.queue_id(queue.name):
+            # One that exists may have expired, which only a declare finds out.
+            found = await self._declare(queue)
+            await self._stores.ask(Import([], named))
+            return found
+        await self._stores.ask(Import([queue], named))
+        queue_id, stored = self.require_queue(queue.name)
+        return QueueInfo(queue_id, stored, True, 0, 0)
 
     async def inspect_queue(self, name: str) -> QueueInfo:
         """A passive declare."""
@@ -88,29 +133,28 @@ class Topology:
         return await self._touch(*self.find_queue(name))
 
     async def _touch(self, queue_id: int, queue: Topic) -> QueueInfo:
-        messages, consumers = await self._session.core.ask(Touch(queue_id))
+        messages, consumers = await self._stores.ask(Touch(queue_id))
         return QueueInfo(queue_id, queue, False, messages, consumers)
 
     async def change_arguments(self, name: str, arguments: dict[str, Any]) -> None:
         """For queues that the broker made itself, such as a session's, whose expiry can change."""
-        self._session.rights.check("configure", "queue", name)
+        self._rights.check("configure", "queue", name)
         amend = Amend(self.find_queue(name)[0], arguments=storable(arguments))
-        await self._session.core.stores.tree.ask(amend)
+        await self._stores.ask(amend)
 
     async def delete_queue(self, name: str, if_unused: bool = False, if_empty: bool = False) -> int:
         """Returns how many messages were ready in it. Deleting a missing queue succeeds."""
-        session = self._session
         if not name.startswith(DIRECT_REPLY_TO):
-            session.rights.check("configure", "queue", name)
-        if not session.core.replica.id_at("topic", session.vhost, name):
+            self._rights.check("configure", "queue", name)
+        if not self.queue_id(name):
             return 0
-        why = f"user '{session.user}' deleted it"
+        why = f"user '{self._rights.user}' deleted it"
         delete = Delete(self.find_queue(name)[0], why, if_unused, if_empty)
-        return (await session.core.ask(delete)).messages
+        return (await self._stores.ask(delete)).messages
 
     async def purge_queue(self, name: str) -> int:
-        self._session.rights.check("read", "queue", name)
-        return await self._session.core.ask_patiently(Purge(self.find_queue(name)[0]))
+        self._rights.check("read", "queue", name)
+        return await self._stores.ask_patiently(Purge(self.find_queue(name)[0]))
 
     async def declare_exchange(
         self,
@@ -123,30 +167,28 @@ class Topology:
         arguments: dict[str, Any] | None = None,
     ) -> bool:
         """Returns whether it is new."""
-        session = self._session
         _check_not_default(name)
-        session.rights.check("configure", "exchange", name)
+        self._rights.check("configure", "exchange", name)
         self._check_not_reserved("exchange", "exchange", name)
         arguments = storable(arguments) if arguments else {}
         self._check_forwarding("exchange", name, arguments.get("alternate-exchange"))
-        exchange = Exchange(session.vhost, name, type, durable, auto_delete, internal, arguments)
-        return (await session.core.stores.tree.ask(Put(exchange))).created
+        exchange = Exchange(self._vhost, name, type, durable, auto_delete, internal, arguments)
+        return (await self._stores.ask(Put(exchange))).created
 
     def inspect_exchange(self, name: str) -> Exchange:
         """A passive declare."""
         self._check_any_right("exchange", name or "amq.default")
-        return self._session.core.replica.exchange(self._session.vhost, name)[1]
+        return self._replica.exchange(self._vhost, name)[1]
 
     async def delete_exchange(self, name: str, if_unused: bool = False) -> None:
-        session = self._session
         _check_not_default(name)
         if name.startswith("amq."):
-            text = f"deletion of system exchange '{name}' in vhost '{session.vhost}' not allowed"
+            text = f"deletion of system exchange '{name}' in vhost '{self._vhost}' not allowed"
             raise Refused(Code.ACCESS_REFUSED, text)
-        session.rights.check("configure", "exchange", name)
-        if exchange_id := session.core.replica.id_at("exchange", session.vhost, name):
-            why = f"user '{session.user}' deleted it"
-            await session.core.stores.tree.ask(Delete(exchange_id, why, if_unused))
+        self._rights.check("configure", "exchange", name)
+        if exchange_id := self._replica.id_at("exchange", self._vhost, name):
+            why = f"user '{self._rights.user}' deleted it"
+            await self._stores.ask(Delete(exchange_id, why, if_unused))
 
     def bind(
         self,
@@ -159,7 +201,7 @@ class Topology:
     ) -> "asyncio.Future[Any]":
         """Is sent at once, so that many binds can share one commit before any is awaited."""
         binding = self._binding(source, destination, key, arguments, to_exchange)
-        return self._session.core.stores.tree.ask(Put(binding))
+        return self._stores.ask(Put(binding))
 
     def unbind(
         self,
@@ -171,14 +213,13 @@ class Topology:
         to_exchange: bool = False,
     ) -> "asyncio.Future[Any]":
         """Unbinding what is not bound, or does not exist, succeeds."""
-        core = self._session.core
         try:
             binding = self._binding(source, destination, key, arguments, to_exchange)
         except Refused as error:
             if error.code is Code.NOT_FOUND:
-                return core.done
+                return asyncio.gather()
             raise
-        return core.stores.tree.ask(Delete(binding.path, "it was unbound"))
+        return self._stores.ask(Delete(binding.path, "it was unbound"))
 
     def _binding(
         self,
@@ -188,45 +229,43 @@ class Topology:
         arguments: dict[str, Any] | None,
         to_exchange: bool,
     ) -> Binding:
-        session = self._session
-        replica = session.core.replica
+        replica = self._replica
         _check_not_default(source)
-        session.rights.check("write", "exchange" if to_exchange else "queue", destination)
+        self._rights.check("write", "exchange" if to_exchange else "queue", destination)
         arguments = storable(arguments) if arguments else {}
         self.check_may_read(source, key, arguments)
-        source_id = replica.exchange(session.vhost, source)[0]
+        source_id = replica.exchange(self._vhost, source)[0]
         if to_exchange:
             _check_not_default(destination)
-            destination_id = replica.exchange(session.vhost, destination)[0]
+            destination_id = replica.exchange(self._vhost, destination)[0]
         else:
             destination_id = self.find_queue(destination)[0]
         return Binding(source_id, destination_id, key, arguments)
 
     def check_bindings(self, queue_id: int) -> None:
         """Raises unless the user could make each of a queue's bindings now."""
-        replica = self._session.core.replica
+        replica = self._replica
         for binding in replica.router.bindings_to(queue_id).values():
             if source := replica.get(Exchange, binding.source):
                 self.check_may_read(source.name, binding.key, binding.arguments)
 
     def check_may_read(self, exchange: str, key: str, arguments: dict[str, Any]) -> None:
         """Call it before declaring a queue to bind, so that a refusal leaves no queue behind."""
-        self._session.rights.check("read", "exchange", exchange)
-        self._session.rights.check_key("read", exchange, _as_routing_pattern(key, arguments))
+        self._rights.check("read", "exchange", exchange)
+        self._rights.check_key("read", exchange, _as_routing_pattern(key, arguments))
 
     def _check_not_reserved(self, kind: str, path: str, name: str) -> None:
-        session = self._session
-        if name.startswith("amq.") and not session.core.replica.id_at(path, session.vhost, name):
+        if name.startswith("amq.") and not self._replica.id_at(path, self._vhost, name):
             text = f"{kind} name '{name}' contains reserved prefix 'amq.*'"
             raise Refused(Code.ACCESS_REFUSED, text)
 
     def _check_forwarding(self, kind: str, name: str, onward_exchange: Any) -> None:
         if isinstance(onward_exchange, str):
-            self._session.rights.check("read", kind, name)
-            self._session.rights.check("write", "exchange", onward_exchange)
+            self._rights.check("read", kind, name)
+            self._rights.check("write", "exchange", onward_exchange)
 
     def _check_any_right(self, kind: str, name: str) -> None:
-        rights = self._session.rights
+        rights = self._rights
         if not rights.allows("read", name) and not rights.allows("write", name):
             rights.check("configure", kind, name)
 

@@ -103,7 +103,7 @@ class Context:
         """Acts as the user would over any protocol, until the request ends."""
         if self._session is None:
             self.vhost(vhost)
-            self._session = self.core.open_session(self.client, self.user.name, vhost)
+            self._session = self.core.sessions.open(self.client, self.user.name, vhost)
             RequestClient.opened += 1
         return self._session
 

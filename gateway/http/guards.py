@@ -15,8 +15,8 @@ from keepwhile.actors.model.records import User
 from keepwhile.actors.model.spelling import did_you_mean
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Peer
-from keepwhile.gateway.core.connection import peer_of
 from keepwhile.gateway.core.core import Core
+from keepwhile.gateway.core.transport import peer_of
 from keepwhile.gateway.http.table import HttpError, Route, bad_request
 
 _BODY_PAUSE_SECONDS = 30
@@ -133,10 +133,10 @@ async def time_limit(core: Core, route: Route) -> AsyncIterator[None]:
 
     def watch() -> None:
         nonlocal problem, watcher
-        heard_at = min(link.heard_at for link in core.stores.links)
+        silent = core.stores.silent_seconds
         # A store that has not spoken since the request came is away, not busy with it.
-        patience = silence_seconds if heard_at > begun else _SECONDS[1]
-        if core.loop.time() - heard_at < patience:
+        patience = silence_seconds if silent < core.loop.time() - begun else _SECONDS[1]
+        if silent < patience:
             watcher = core.loop.call_later(_WATCH_SECONDS / 4, watch)
         elif not limit.expired():
             problem = "the store does not answer"

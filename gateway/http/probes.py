@@ -7,6 +7,7 @@ from typing import Any
 
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Peer
+from keepwhile.gateway.core.account import PassiveClient
 from keepwhile.gateway.core.consumer import Consumer
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.message import storable
@@ -16,25 +17,19 @@ from keepwhile.gateway.http.pacing import slices
 Json = dict[str, Any]
 
 
-class RequestClient:
+class RequestClient(PassiveClient):
     """The client of a session that lasts for one HTTP request."""
 
     opened = 0
 
     def __init__(self, peer: Peer) -> None:
-        self.peer = peer
+        super().__init__(peer)
         self.moved: Refused | None = None
 
     def close_with(self, error: Refused) -> None:
         """The request's next operation fails by itself, but without saying where a queue went."""
         if error.code is Code.MOVED:
             self.moved = error
-
-    def hold_input(self, held: bool) -> None:
-        """The request has been read already."""
-
-    def on_blocked(self, reason: str | None) -> None:
-        """Routes that publish look at the alarms first."""
 
     def describe(self) -> Json:
         return {"protocol": "HTTP"}
@@ -52,7 +47,7 @@ def register(core: Core) -> None:
 
 def _name(session: Session) -> str:
     peer = session.client.peer
-    return f"{peer.host}:{peer.port} -> {session.core.name}#{session.connection.number}"
+    return f"{peer.host}:{peer.port} -> {session.node_name}#{session.connection.number}"
 
 
 def _sessions(core: Core, wanted: Json) -> list[Session]:
@@ -60,7 +55,7 @@ def _sessions(core: Core, wanted: Json) -> list[Session]:
     vhost, user, name, topic = map(wanted.get, ("vhost", "user", "name", "topic"))
     return [
         session
-        for session in core.sessions.values()
+        for session in core.sessions.by_number.values()
         if not isinstance(session.client, RequestClient)
         and vhost in (None, session.vhost)
         and user in (None, session.user)
@@ -77,15 +72,16 @@ async def _gather(core: Core, view: Callable[[Session], list[Json]], wanted: Jso
 
 
 def _connections(session: Session) -> list[Json]:
-    client, settings = session.client, session.core.settings
+    client, settings = session.client, session.settings
     facts = client.describe()
     properties = storable(facts.get("client_properties") or {})
-    transport = getattr(client, "transport", None)
-    local = transport and transport.get_extra_info("sockname")
+    transport = getattr(client, "transport", None)  # SHIM
+    local = transport and transport.get_extra_info("sockname")  # SHIM
+    local = local or getattr(client, "local_address", None)
     host, port, *_ = local or (settings.host, settings.zmq_port)
     row = {
         "name": _name(session),
-        "node": session.core.name,
+        "node": session.node_name,
         "vhost": session.vhost,
         "user": session.user,
         "state": "blocked" if session.blocked else "running",
@@ -117,7 +113,7 @@ def _channels(session: Session) -> list[Json]:
         {
             "name": f"{name} ({channel['number']})",
             "number": channel["number"],
-            "node": session.core.name,
+            "node": session.node_name,
             "vhost": session.vhost,
             "user": session.user,
             "state": "running",
@@ -141,14 +137,14 @@ def _consumers(session: Session) -> list[Json]:
         for number in channel.get("consumers", ())
     }
     return [
-        _consumer(consumer, channel_of.get(number, 0))
+        _consumer(session, consumer, channel_of.get(number, 0))
         for number, consumer in session.consumers.items()
         if consumer.attached
     ]
 
 
-def _consumer(consumer: Consumer, channel: int) -> Json:
-    session, reader = consumer.session, consumer.reader
+def _consumer(session: Session, consumer: Consumer, channel: int) -> Json:
+    reader = consumer.reader
     return {
         "consumer_tag": consumer.tag,
         "queue": {"name": consumer.queue.name, "vhost": session.vhost},
@@ -158,12 +154,12 @@ def _consumer(consumer: Consumer, channel: int) -> Json:
         "prefetch_count": consumer.prefetch,
         "active": consumer.active,
         "activity_status": "up" if consumer.active else "waiting",
-        "consumer_timeout": consumer.timeout_ms or 0,
+        "consumer_timeout": consumer.timeout_ms,
         "arguments": consumer.arguments,
         "channel_details": {
             "name": f"{_name(session)} ({channel})",
             "number": channel,
-            "node": session.core.name,
+            "node": session.node_name,
             "user": session.user,
             "connection_name": _name(session),
             "peer_host": session.client.peer.host,
@@ -203,9 +199,9 @@ async def _process(core: Core, _argument: None) -> Json:
         "started_ms": int(process.create_time() * 1000),
         "descriptors": process.num_fds(),
         "connections": sum(protocols.values()),
-        "connections_max": core.connections_max,
+        "connections_max": core.transports.count_max,
         "connections_blocked": blocked,
-        "connections_opened": core.sessions_opened - RequestClient.opened,
+        "connections_opened": core.sessions.opened - RequestClient.opened,
         "protocols": protocols,
         "channels": channels,
         "consumers": consumers,

@@ -11,7 +11,8 @@ from keepwhile.actors.model.messages import Messages, make_route
 from keepwhile.actors.model.vocabulary import Outcome, Refused
 from keepwhile.gateway.core import encodings
 from keepwhile.gateway.core.consumer import Delivery
-from keepwhile.gateway.core.publisher import Problem, Receipt
+from keepwhile.gateway.core.outcomes import Failed, Rejected, Unroutable
+from keepwhile.gateway.core.publisher import Receipt
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.http.table import Json
 
@@ -33,7 +34,7 @@ class Replay:
     async def run(self, count: int | None) -> Json:
         session, getter = self._session, self._getter
         # Only what is there now is replayed, or a message that dies at once would go round.
-        ready = (await session.core.ask(Touch(getter.reader.topic)))[0]
+        ready = (await session.ask(Touch(getter.reader.topic)))[0]
         left = min(ready, count or ready)
         try:
             while left > 0 and not session.closed:
@@ -73,16 +74,16 @@ class Replay:
     def _publish(self, messages: Messages, home: str, first: int) -> asyncio.Future[None]:
         """A message leaves the dead-letter queue only once its own queue has confirmed it."""
         queue_id = self._session.topology.find_queue(home)[0]
-        confirmed: asyncio.Future[None] = self._session.core.loop.create_future()
+        confirmed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         def settle(receipt: Receipt) -> None:
             for index in range(len(messages)):
-                problem = receipt.problems.get(index) or Problem()
-                if problem.rejections:
+                problem = receipt.problems.get(index)
+                if isinstance(problem, Rejected):
                     self._kept[problem.rejections[0].description] += 1
-                elif problem.error is not None:
+                elif isinstance(problem, Failed):
                     self._kept[problem.error.text] += 1
-                elif problem.unroutable:
+                elif isinstance(problem, Unroutable):
                     self._kept[f"queue '{home}' was deleted"] += 1
                 else:
                     self._replayed[home] += 1

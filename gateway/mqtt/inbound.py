@@ -176,7 +176,6 @@ class Inbound:
 
     def _retained(self, messages: Messages) -> list[CellWrite]:
         routes, now_ms = self._session.routes, self._session.core.clock.now_ms()
-        routes.cached()
         latest = {}
         for index, route in enumerate(messages.routes):
             try:

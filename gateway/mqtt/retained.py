@@ -36,7 +36,7 @@ class RetainedReader:
         self._state = state
         # By filter: the subscription, and the last key that was read for it.
         self._wanted: dict[str, tuple[Subscription, bytes | None]] = {}
-        self._task: asyncio.Task[None] | None = None
+        self._task: asyncio.Future[None] | None = None
 
     async def begin(self, subscriptions: list[Subscription]) -> list[Letter]:
         """The first part. It is read before SUBACK, so that what is published in answer to

@@ -3,16 +3,16 @@
 import asyncio
 import secrets
 from collections import deque
-from typing import Any
 
-from keepwhile.actors.link.commands import Attach, ReadCells, Reader, WriteCells
+from keepwhile.actors.link.commands import ReadCells, Reader, WriteCells
 from keepwhile.actors.model.messages import Messages
 from keepwhile.actors.model.records import CellWrite, Topic
 from keepwhile.actors.model.vocabulary import REPLICATOR_PREFIX, Refused
-from keepwhile.gateway.core.access import Peer, Rights
-from keepwhile.gateway.core.consumer import Consumer, Delivery
+from keepwhile.gateway.core.access import Peer
+from keepwhile.gateway.core.account import PassiveClient
+from keepwhile.gateway.core.consumer import Consumer
 from keepwhile.gateway.core.core import Core
-from keepwhile.gateway.core.session import Session
+from keepwhile.gateway.core.delivery import Delivery
 from keepwhile.gateway.replication import copies
 
 _HELD_BYTES_MAX = 2 * copies.BYTES_MAX
@@ -22,48 +22,29 @@ def _size(messages: Messages) -> int:
     return sum(map(len, messages.bodies)) + sum(map(len, messages.properties))
 
 
-class _InnerSession(Session):
-    def close(self) -> "asyncio.Future[Any]":
-        self.closed = True
-        for consumer in list(self.consumers.values()):
-            consumer.close()
-        self.core.inner_sessions.pop(self, None)
-        return self.core.done
-
-
-class Reading:
+class Reading(PassiveClient):
     """It is the client of its session and the sink of its consumer. Close it when done."""
 
-    peer = Peer("replicator")
-
     def __init__(self, core: Core, topic_id: int, topic: Topic, cluster: str) -> None:
+        super().__init__(Peer("replicator"))
         self.held: deque[Delivery] = deque()
         # Resolves to why the broker stopped it.
         self.ended: asyncio.Future[Refused] = core.loop.create_future()
         self._core = core
         self._held_bytes = 0
         self._arrived = asyncio.Event()
-        self._session = session = _InnerSession(core, self, Rights(core.replica, "", topic.vhost))
-        numbers = (core.next_number(), session.connection.number)
+        self._session = session = core.sessions.open_internal(self, topic.vhost)
+        numbers = (session.next_number(), session.connection.number)
         reader = Reader(*numbers, topic_id, REPLICATOR_PREFIX + cluster, "exclusive")
-        self._consumer = consumer = Consumer(session, reader, topic, self)
-        consumer.prefetch = 2 * copies.MESSAGES_MAX
+        self._consumer = Consumer(core.services.consumers, session, reader, topic, self)
+        self._consumer.prefetch = 2 * copies.MESSAGES_MAX
         # Until it can send them, messages stay where TTLs, quotas and skips reach them.
-        consumer.stall(True)
-        core.inner_sessions[session] = None
-        session.consumers[reader.number] = consumer
-        core.consumer_added(consumer)
+        self._consumer.stall(True)
 
     async def attach(self) -> None:
         """It has no node in the tree, so it neither arms nor keeps an auto-delete queue."""
-        consumer = self._consumer
-
-        def attached(_start: int) -> None:
-            consumer.known_to_store = True
-            consumer.attached = not self._session.closed
-
-        await self._core.ask_patiently(Attach(consumer.reader, consumer.first_flow()), attached)
-        consumer.start()
+        await self._consumer.attach()
+        self._consumer.start()
 
     async def identity(self) -> str:
         """Random, as ids and cluster names repeat between clusters. Call it once attached."""
@@ -112,12 +93,3 @@ class Reading:
     def close_with(self, error: Refused) -> None:
         if not self.ended.done():
             self.ended.set_result(error)
-
-    def hold_input(self, held: bool) -> None:
-        """It publishes nothing here."""
-
-    def on_blocked(self, reason: str | None) -> None:
-        """It publishes nothing here."""
-
-    def describe(self) -> dict[str, Any]:
-        return {}

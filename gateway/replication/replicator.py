@@ -10,6 +10,7 @@ from keepwhile.actors.model.policy import known_arguments
 from keepwhile.actors.model.records import Topic
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.core import Core
+from keepwhile.gateway.core.turns import quietly
 from keepwhile.gateway.replication import copies
 from keepwhile.gateway.replication.reading import Reading
 from keepwhile.gateway.replication.remote import MakeClient, RemoteClient, dial
@@ -97,7 +98,7 @@ class Replicator:
 
     async def _copy_until_ended(self, reading: Reading) -> None:
         copying = self._core.spawn(self._copy(reading))
-        ends: list[asyncio.Future[Any]] = [self._core.quietly(copying), reading.ended]
+        ends: list[asyncio.Future[Any]] = [quietly(copying), reading.ended]
         try:
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             if copying.done():

@@ -4,7 +4,8 @@ import asyncio
 from typing import Any
 
 from keepwhile.actors.model.records import Parameter, Policy, Topic
-from keepwhile.gateway.core.core import TICK_SECONDS, Core
+from keepwhile.gateway.core.core import Core
+from keepwhile.gateway.core.turns import TICK_MS
 from keepwhile.gateway.replication.remote import MakeClient
 from keepwhile.gateway.replication.replicator import Replicator
 
@@ -35,7 +36,7 @@ class Replicators:
             if version != self._core.replica.routing_version:
                 version = self._core.replica.routing_version
                 await self._reconcile()
-            await asyncio.sleep(TICK_SECONDS)
+            await asyncio.sleep(TICK_MS / 1000)
 
     async def _reconcile(self) -> None:
         replica = self._core.replica

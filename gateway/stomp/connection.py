@@ -168,7 +168,7 @@ class StompConnection(Connection):
         answer = self._answers.reserve(len(written))
         answer.last = last
 
-        def stored(task: "asyncio.Task[None]") -> None:
+        def stored(task: "asyncio.Future[None]") -> None:
             if task.cancelled():
                 return
             if task.exception() is not None:

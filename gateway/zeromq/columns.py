@@ -15,7 +15,7 @@ from keepwhile.actors.model.policy import TTL_MS_MAX
 from keepwhile.actors.model.vocabulary import Code, Encoding, Refused
 from keepwhile.gateway.core import encodings
 from keepwhile.gateway.core.consumer import Delivery
-from keepwhile.gateway.core.publisher import Receipt
+from keepwhile.gateway.core.publisher import Problem, Receipt
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.zeromq import content
 
@@ -91,15 +91,15 @@ def _check_length(column: str, length: int, count: int, short: int) -> None:
 def problems(receipt: Receipt) -> list[native.Problem]:
     """Messages that fared alike share one item."""
     alike: dict[object, native.Problem] = {}
-    for index, each in sorted(receipt.problems.items()):
+    duplicates = set(receipt.duplicates)
+    for index in sorted(receipt.problems.keys() | duplicates):
+        each = receipt.problems.get(index) or Problem()
         error = each.error
-        if not (each.unroutable or each.duplicate or each.rejections or error):
-            continue  # One of several queues was deleted meanwhile.
-        fate = (each.unroutable, each.duplicate, *each.rejections, error and error.text)
+        fate = (each.unroutable, index in duplicates, *each.rejections, error and error.text)
         if fate not in alike:
             refusals = [native.Refusal(*rejection) for rejection in each.rejections]
             fault = native.Fault.of(error) if error else None
-            alike[fate] = native.Problem([], each.unroutable, each.duplicate, refusals, fault)
+            alike[fate] = native.Problem([], each.unroutable, index in duplicates, refusals, fault)
         alike[fate].indexes.append(index)
     return list(alike.values())
 

@@ -236,7 +236,9 @@ class NativeConnection(Connection):
     def _confirm(self, receipt: Receipt) -> None:
         number, cost = receipt.token
         self._unconfirmed_bytes -= cost
-        self._answer(number, columns.problems(receipt) if receipt.problems else [])
+        self._answer(
+            number, columns.problems(receipt) if receipt.problems or receipt.duplicates else []
+        )
 
     def _answer(self, number: int, result: Any) -> None:
         self._send(native.Ok(number, Raw(_encode(result))))

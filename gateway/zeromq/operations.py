@@ -5,7 +5,8 @@ from typing import Any
 from keepwhile.actors.link import commands
 from keepwhile.actors.model import native
 from keepwhile.actors.model.vocabulary import DEFAULT_SUBSCRIPTION
-from keepwhile.gateway.core.consumer import Delivery, parse_start
+from keepwhile.gateway.core.consumer import Delivery
+from keepwhile.gateway.core.readers import parse_start
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.topology import QueueInfo
 from keepwhile.gateway.zeromq.columns import run_of

@@ -92,6 +92,16 @@ def _fetch(store: "Store", peer: Peer, command: commands.Fetch) -> int:
 
 @handles(commands.Settle)
 def settle(store: "Store", peer: Peer, command: commands.Settle) -> None:
+    for settlement in command.settlements:
+        try:
+            _settle(store, peer, settlement)
+        except Refused:
+            continue  # Its topic has gone, or is fenced.
+        except Damaged as damage:
+            store.topics.fence_damaged(store.topics.by_id[settlement.topic], damage)
+
+
+def _settle(store: "Store", peer: Peer, command: commands.Settlement) -> None:
     topic = store.topics.use(command.topic, Use.SETTLE)
     data = topic.open()
     consumer = peer.consumers.get(command.consumer)

@@ -28,17 +28,28 @@ WAITING_VERDICTS = (Verdict.CLOSING, Verdict.THROTTLED)
 @handles(commands.Publish)
 def publish(store: "Store", peer: Peer, command: commands.Publish) -> list[Refusal] | None:
     refusals: list[Refusal] = []
-    for target in command.targets:
+    for index, run in enumerate(command.runs):
+        for refusal in _publish_run(store, peer, command.targets[index], run.pack()):
+            refusal.run = index
+            refusals.append(refusal)
+    return refusals or None
+
+
+def _publish_run(
+    store: "Store", peer: Peer, targets: tuple[int, ...], batch: Batch
+) -> list[Refusal]:
+    refusals: list[Refusal] = []
+    for target in targets:
         topic = store.topics.by_id.get(target)
         if target in peer.waiting:
-            refusals.append(Refusal(target, Verdict.CLOSING))
+            refusals.append(Refusal(0, target, Verdict.CLOSING))
         elif topic is not None:
-            refusals += _publish_to(topic, peer, command.batch)
+            refusals += _publish_to(topic, peer, batch)
         elif store.metadata.tree.get(Exchange, target):
-            refusals += _delay(store, target, command.batch)
+            refusals += _delay(store, target, batch)
         else:
-            refusals.append(Refusal(target, Verdict.GONE))
-    return refusals or None
+            refusals.append(Refusal(0, target, Verdict.GONE))
+    return refusals
 
 
 def _delay(store: "Store", exchange_id: int, batch: Batch) -> list[Refusal]:
@@ -49,20 +60,22 @@ def _delay(store: "Store", exchange_id: int, batch: Batch) -> list[Refusal]:
         if topic is not None and topic in migrating and topic.admits(Use.PUBLISH):
             data = store.topics.guarded(topic, topic.open)
             if data is not None and data.log.state.sealed and clusters.has_destination(topic):
-                return [Refusal(target, Verdict.SEALED)]
+                return [Refusal(0, target, Verdict.SEALED)]
     store.delays.hold(exchange_id, batch)
     return []
 
 
 def _publish_to(topic: Topic, peer: Peer, batch: Batch) -> list[Refusal]:
     if topic.policy.expires is not None and not topic.consumers and delete_if_expired(topic):
-        return [Refusal(topic.id, Verdict.GONE)]
+        return [Refusal(0, topic.id, Verdict.GONE)]
     try:
         verdict = _objection(topic)
-        refusals = intake.accept(topic, batch) if verdict is None else [Refusal(topic.id, verdict)]
+        refusals = (
+            intake.accept(topic, batch) if verdict is None else [Refusal(0, topic.id, verdict)]
+        )
     except Damaged as damage:  # Raised only while loading, before anything is appended.
         topic.store.topics.fence_damaged(topic, damage)
-        refusals = [Refusal(topic.id, Verdict.UNAVAILABLE)]
+        refusals = [Refusal(0, topic.id, Verdict.UNAVAILABLE)]
     for refusal in refusals:
         if refusal.verdict in WAITING_VERDICTS:
             peer.waiting.add(topic.id)

@@ -205,7 +205,7 @@ class Metadata:
     def _evict_holder(self, claim: records.Claim) -> None:
         held = self.tree.at(records.Claim, *claim.path)
         if held is not None and held.connection != claim.connection:
-            self.delete(self.tree.id_at(*held.connection.path), TAKEN_OVER)
+            self.delete(self.tree.id_at(*held.connection.path), TAKEN_OVER, taken_over=True)
 
     # Deleting.
 
@@ -215,9 +215,11 @@ class Metadata:
             binding_transaction.add_bindings(doomed, self.tree, self.router)
         return doomed
 
-    def delete(self, node_id: int, why: str) -> list[Removal]:
+    def delete(self, node_id: int, why: str, taken_over: bool = False) -> list[Removal]:
         """The only way out of the tree. The node itself is the first of the removals."""
         removals = self.tree.removals(self.doomed(node_id, why))
+        if taken_over:
+            removals[0] = Removal(removals[0].node, why, True)
         for removal in removals:
             self.tree.discard(removal.node)
             self.router.removed(removal.node)
@@ -233,7 +235,8 @@ class Metadata:
         delta = None
         if put or removed:
             self.revision += 1
-            delta = Delta(self.revision, removed, put)
+            taken_over = [each.node.id for each in removals if each.taken_over]
+            delta = Delta(self.revision, removed, put, taken_over=taken_over)
             if self._share.term:
                 self._disk.put(STORE_OWNER, _change_key(self.revision), delta)
                 self._disk.delete(STORE_OWNER, _change_key(max(self.revision - _CHANGES_KEPT, 0)))
@@ -259,7 +262,10 @@ class Metadata:
 
     def _follow(self, delta: Delta) -> None:
         self.revision = delta.revision
-        removals = [Removal(self.tree.by_id[node_id], why) for node_id, why in delta.removed]
+        removals = [
+            Removal(self.tree.by_id[node_id], why, node_id in delta.taken_over)
+            for node_id, why in delta.removed
+        ]
         for removal in removals:
             self.tree.discard(removal.node)
             self.router.removed(removal.node)

@@ -51,11 +51,11 @@ def accept(topic: "Topic", batch: Batch) -> list[Refusal]:
         duplicates = [index for index in duplicates if index not in unstored]
         wanted = sorted([*wanted, *unstored])
     if duplicates:
-        refusals.append(Refusal(topic.id, Verdict.DUPLICATE, duplicates))
+        refusals.append(Refusal(0, topic.id, Verdict.DUPLICATE, duplicates))
         sample = batch.unpack().select(duplicates)
         topic.note("duplicate", "its producer and sequence were stored before", len(sample), sample)
     if wanted:
-        refusals.append(Refusal(topic.id, Verdict.MAXLEN, list(wanted)))
+        refusals.append(Refusal(0, topic.id, Verdict.MAXLEN, list(wanted)))
     return refusals
 
 

@@ -228,7 +228,18 @@ class Subscription:
         topic.counts.delivered += count
         topic.changed()
         number = consumer.reader.number
-        consumer.peer.notify(Deliver(number, first, entry.time_ms, batch, redelivered, returns))
+        consumer.peer.notify(
+            Deliver(
+                number,
+                first,
+                entry.time_ms,
+                batch.weight,
+                batch.unpack(),
+                None,
+                redelivered,
+                returns,
+            )
+        )
         return count
 
     def hold(self, consumer: Consumer, first: int, end: int) -> None:

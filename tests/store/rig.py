@@ -4,8 +4,6 @@ import asyncio
 import importlib
 import itertools
 
-from msgspec import Raw
-
 from keepwhile.actors.host.clock import Clock
 from keepwhile.actors.host.settings import Settings
 from keepwhile.actors.link import commands, frames
@@ -33,7 +31,10 @@ def messages(bodies, facts=None, persistent=True, exchange="", key=""):
 
 
 def bodies_of(runs):
-    return [body for run in runs for body in run.batch.unpack().bodies]
+    found = [
+        run.messages if isinstance(run, frames.Deliver) else run.batch.unpack() for run in runs
+    ]
+    return [body for each in found for body in each.bodies]
 
 
 def check_tree(store):
@@ -144,10 +145,8 @@ class Caller:
         self.outgoing = []
         self.sent += 1
         answered = next(iter(self.unanswered), self.sequence + 1) - 1
-        listed = [(number, Raw(parts[0]), len(parts) - 1) for number, parts in encoded]
-        turn = frames.Turn(self.sent, self.revision, answered, self.rig.clock.monotonic(), listed)
-        extra = [part for _, parts in encoded for part in parts[1:]]
-        return self.address, self.rig.codec.encode(turn) + extra
+        turn = frames.Turn(self.sent, self.revision, answered, self.rig.clock.monotonic())
+        return self.address, self.rig.codec.encode_turn(turn, encoded)
 
     def flush(self):
         self.rig.turn([self.frame()])
@@ -201,8 +200,7 @@ class Caller:
         return self.put(records.Topic("/", name, kind, policy=policy))
 
     def publish(self, topic, bodies, facts=None, persistent=True):
-        batch = messages(bodies, facts, persistent).pack()
-        return self.ask(commands.Publish((topic,), batch))
+        return self.ask(commands.Publish([(topic,)], [messages(bodies, facts, persistent)]))
 
     def reader(self, topic, subscription="default", **rest):
         return commands.Reader(next(self.rig.numbers), 1, topic, subscription, **rest)
@@ -213,7 +211,7 @@ class Caller:
 
     def settle(self, reader, first, end, outcome=Outcome.ACK):
         where = (reader.topic, reader.number, reader.subscription)
-        self.send(commands.Settle(*where, outcome, [first, end]))
+        self.send(commands.Settle([commands.Settlement(*where, outcome, [first, end])]))
         self.ask(commands.Sync())
 
     def peek(self, topic, subscription=None):

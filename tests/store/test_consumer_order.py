@@ -23,8 +23,8 @@ class Client:
         notices, self.gateway.notices = self.gateway.notices, []
         for notice in notices:
             if isinstance(notice, frames.Deliver):
-                self.held.add(notice.position, notice.position + notice.batch.count)
-                self.bodies += notice.batch.unpack().bodies
+                self.held.add(notice.position, notice.position + len(notice.messages))
+                self.bodies += notice.messages.bodies
             elif isinstance(notice, frames.Activity):
                 self.told.append(notice.active)
         return self.bodies

@@ -45,7 +45,7 @@ def delaying_exchange(gateway, topic):
 
 def delay(gateway, exchange, count=1):
     batch = messages([b"d"] * count, [Facts(delay_ms=5000)] * count, exchange="later").pack()
-    return gateway.ask(commands.Publish((exchange,), batch))
+    return gateway.ask(commands.Publish([(exchange,)], [batch.unpack()]))
 
 
 # Compaction.
@@ -216,7 +216,7 @@ def used_queues(rig, count):
     """Each has one message left of its only entry, which is not in memory."""
     gateway = rig.gateway
     topics = [gateway.declare(f"q{number}", max_length=1) for number in range(count)]
-    gateway.ask(commands.Publish(tuple(topics), messages([b"dropped", b"left"]).pack()))
+    gateway.ask(commands.Publish([tuple(topics)], [messages([b"dropped", b"left"])]))
     rig.advance(1100)
     rig.store.topics.free_memory(0)
     return topics
@@ -286,7 +286,7 @@ def test_an_expired_queue_takes_no_publish_and_is_not_listed(rig, gateway):
     topic, listed, used = (gateway.declare(name, expires=1000) for name in "abc")
     gateway.ask(USES["consume"](gateway, used))
     rig.advance(1000)
-    assert gateway.publish(topic, [b"m"]) == [commands.Refusal(topic, Verdict.GONE)]
+    assert gateway.publish(topic, [b"m"]) == [commands.Refusal(0, topic, Verdict.GONE)]
     assert [row.id for row in gateway.ask(commands.Describe([listed, used]))] == [used]
 
 
@@ -304,7 +304,7 @@ def test_a_hold_ends_when_the_backlog_shrinks(rig, gateway):
     topic = gateway.declare(backlog_quota_bytes=5)
     gateway.publish(topic, [b"too much"])
     rig.run_job("backlog_quota")
-    assert gateway.publish(topic, [b"m"]) == [commands.Refusal(topic, Verdict.THROTTLED)]
+    assert gateway.publish(topic, [b"m"]) == [commands.Refusal(0, topic, Verdict.THROTTLED)]
     gateway.get(reader := gateway.reader(topic), 1)
     assert gateway.ask(commands.Resume(topic)) is Verdict.THROTTLED
     gateway.settle(reader, 0, 1)
@@ -328,7 +328,7 @@ def test_a_delayed_publish_for_a_sealed_topic_is_sent_away(rig, gateway):
     assert delay(gateway, exchange) is None
     rig.run_job("cluster_migration")
     gateway.ask(commands.Unload(topic))
-    assert delay(gateway, exchange) == [commands.Refusal(topic, Verdict.SEALED)]
+    assert delay(gateway, exchange) == [commands.Refusal(0, topic, Verdict.SEALED)]
     rig.advance(5000)
     assert gateway.peek(topic) == [b"d"]
     gateway.ask(commands.Amend(topic, policy={}))
@@ -342,7 +342,7 @@ def test_deleting_the_cluster_lifts_the_seal_and_the_job_says_why(rig, gateway):
     exchange = delaying_exchange(gateway, topic)
     for _ in range(2):
         rig.run_job("cluster_migration")
-    assert gateway.publish(topic, [b"m"]) == [commands.Refusal(topic, Verdict.SEALED)]
+    assert gateway.publish(topic, [b"m"]) == [commands.Refusal(0, topic, Verdict.SEALED)]
     rig.run_job("cluster_migration")
     gateway.ask(commands.Delete(cluster.path))
     gateway.ask(commands.Fetch(gateway.reader(topic)))
@@ -378,5 +378,9 @@ def test_a_headers_exchange_routes_a_dead_letter_by_what_was_added(gateway, head
     gateway.publish(topic, [b"m"])
     gateway.get(reader := gateway.reader(topic), 1)
     notes = {"x-opt-why": "bad"}
-    gateway.send(commands.Settle(topic, reader.number, "default", Outcome.REJECT, [0, 1], notes))
+    gateway.send(
+        commands.Settle(
+            [commands.Settlement(topic, reader.number, "default", Outcome.REJECT, [0, 1], notes)]
+        )
+    )
     assert (gateway.peek(hit), gateway.peek(miss)) == ([b"m"], [])

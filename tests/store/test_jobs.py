@@ -24,7 +24,7 @@ def fence(rig, topic):
 
 def fail_a_write(rig, topic):
     rig.storage.before_commit = WriteFailed("the disk is full")
-    rig.gateway.send(commands.Publish((topic,), messages([b"m"]).pack()))
+    rig.gateway.send(commands.Publish([(topic,)], [messages([b"m"])]))
     rig.gateway.flush()
     rig.reattach()
 

@@ -213,7 +213,7 @@ def test_messages_are_reclaimed_in_bounded_steps_that_resume_after_a_crash():
     gateway, batch = rig.gateway, messages([b"m"]).pack()
     queue = gateway.declare()
     for _ in range(6500):
-        gateway.send(commands.Publish((queue,), batch))
+        gateway.send(commands.Publish([(queue,)], [batch.unpack()]))
     gateway.flush()
     assert gateway.ask(Delete(queue)).messages == 6500
     with pytest.raises(Refused) as refusal:

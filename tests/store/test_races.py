@@ -30,7 +30,7 @@ def test_a_delete_ends_long_work_at_its_next_step(rig, gateway, job):
         compaction_threshold_bytes=1, backlog_quota_bytes=1, backlog_quota_action="evict"
     )
     for _ in range(400):
-        gateway.send(Publish((topic,), messages([b"m"] * 10, [Facts(key="k")] * 10).pack()))
+        gateway.send(Publish([(topic,)], [messages([b"m"] * 10, [Facts(key="k")] * 10)]))
     gateway.flush()
     steps = []
 
@@ -60,9 +60,9 @@ def test_a_delete_during_a_close_is_final_and_may_come_twice(rig, gateway):
 
 def test_every_write_in_flight_at_a_fence_is_answered(gateway):
     topic = gateway.declare()
-    before = gateway.send(Publish((topic,), messages([b"before"]).pack()))
+    before = gateway.send(Publish([(topic,)], [messages([b"before"])]))
     gateway.send(Amend(topic, fence="told to"))
-    after = gateway.send(Publish((topic,), messages([b"after"]).pack()))
+    after = gateway.send(Publish([(topic,)], [messages([b"after"])]))
     assert verdicts(gateway.result(before)) == []
     assert verdicts(gateway.result(after)) == [(Verdict.UNAVAILABLE, None)]
     gateway.ask(Amend(topic, fence=""))
@@ -75,7 +75,7 @@ def test_a_failed_write_fences_its_topic_heals_and_frees_its_sequence_number(rig
     gateway.publish(topic, [b"transient"], persistent=False)
     epoch = row(gateway, topic).epoch
     rig.storage.before_commit = WriteFailed("the disk is full")
-    failed = gateway.send(Publish((topic,), messages(*sequenced(2)).pack()))
+    failed = gateway.send(Publish([(topic,)], [messages(*sequenced(2))]))
     gateway.flush()
     rig.reattach()
     assert verdicts(gateway.result(failed)) == [(Verdict.UNAVAILABLE, None)]
@@ -190,13 +190,19 @@ def test_annotations_stay_with_a_message_that_is_given_back(rig, gateway):
     gateway.publish(topic, [b"noted", b"plain"])
 
     def noted(reader):
-        runs = [each.batch.unpack() for each in gateway.get(reader, 2)]
+        runs = [each.messages for each in gateway.get(reader, 2)]
         return [run.facts_at(index).annotations for run in runs for index in range(len(run))]
 
     for added in ({"a": 1, "b": 1}, {"b": 2}, {"c": "." * annotations.BYTES_MAX}):
         gateway.get(reader, 1)
         gateway.send(
-            commands.Settle(topic, reader.number, "default", Outcome.REQUEUE, [0, 1], added)
+            commands.Settle(
+                [
+                    commands.Settlement(
+                        topic, reader.number, "default", Outcome.REQUEUE, [0, 1], added
+                    )
+                ]
+            )
         )
         gateway.ask(commands.Sync())
     rig.crash()
@@ -223,7 +229,7 @@ def test_cells_that_depend_on_a_publish_share_its_fate_also_when_sent_again(rig,
     def write(key, if_accepted):
         return gateway.send(commands.WriteCells([CellWrite(owner, key, b"v")], if_accepted))
 
-    gateway.send(commands.Publish((topic,), messages([b"m"]).pack()))
+    gateway.send(commands.Publish([(topic,)], [messages([b"m"])]))
     dependent = write(b"dependent", True)
     write(b"plain", False)
     rig.keeper.turn([gateway.frame()])  # The answers are lost.

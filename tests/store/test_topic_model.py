@@ -66,7 +66,7 @@ class History:
         expected, self.ready = self.ready[:count], self.ready[count:]
         assert bodies_of(deliveries) == [each.body for each in expected]
         for delivery in deliveries:
-            for position in range(delivery.position, delivery.position + delivery.batch.count):
+            for position in range(delivery.position, delivery.position + len(delivery.messages)):
                 self.held[position] = message = expected.pop(0)
                 assert delivery.redelivered or not message.delivered
                 message.delivered = True

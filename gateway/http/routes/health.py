@@ -36,7 +36,7 @@ async def live(context: Context) -> Json:
 @route("GET", "/health/ready", 200, 503, role=Role.ANYONE)
 async def ready(context: Context) -> Json:
     """Whether this gateway can serve clients: it is linked to its store, and is not stopping."""
-    if context.core.stopping:
+    if context.core.services.pressure.stopping:
         return _verdict("the gateway is shutting down")
     return _verdict("" if context.core.stores.leased else "the store does not answer")
 

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from keepwhile.actors.host.settings import MIB
 from keepwhile.actors.model.vocabulary import Code, Outcome, Reason, Refused
-from keepwhile.gateway.core.publisher import Problem
+from keepwhile.gateway.core.outcomes import Failed, Rejected
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.http import bodies
 from keepwhile.gateway.http.context import Context, exchange_name
@@ -72,10 +72,11 @@ async def publish(context: Context, vhost: str, name: str, body: PublishBody) ->
         session.check_user_id(properties.user_id)
     message = bodies.from_json(properties, payload)
     messages = bodies.publishable(exchange_name(name), body.routing_key, message)
-    problem = (await session.publish(messages)).problems.get(0) or Problem()
-    if problem.error is not None:
+    problem = (await session.publish(messages)).problems.get(0)
+    if isinstance(problem, Failed):
         raise problem.error
-    if rejections := problem.rejections:
+    if isinstance(problem, Rejected):
+        rejections = problem.rejections
         retry = all(each.reason is Reason.UNAVAILABLE for each in rejections)
         causes = [each.description for each in rejections]
         if moved := context.client.moved:
@@ -86,7 +87,7 @@ async def publish(context: Context, vhost: str, name: str, body: PublishBody) ->
             "; ".join(causes),
             rejections=[each._asdict() for each in rejections],
         )
-    return {"routed": not problem.unroutable}
+    return {"routed": problem is None}
 
 
 @route("POST", "/api/queues/{vhost}/{name}/get")

@@ -6,15 +6,18 @@ from types import SimpleNamespace
 import pytest
 
 from keepwhile.actors.cluster.map import TREE, bundle_of
-from keepwhile.actors.cluster.stores import Seat
+from keepwhile.actors.cluster.stores import StoreTerm
 from keepwhile.actors.host.clock import Clock
 from keepwhile.actors.host.settings import Settings
 from keepwhile.actors.link import frames
 from keepwhile.actors.link.codec import Codec
-from keepwhile.actors.link.commands import Publish, Refusal, Resync, Verdict
+from keepwhile.actors.link.commands import Publish, Refusal, Resume, Resync, Verdict
 from keepwhile.actors.link.link import Identity, Link
+from keepwhile.actors.model.records import Connection
+from keepwhile.gateway.core.access import Peer
+from keepwhile.gateway.core.account import Account, PassiveClient
 from keepwhile.gateway.core.core import Core
-from keepwhile.gateway.core.publisher import Receipt
+from keepwhile.gateway.core.receipts import Receipt, Receipts
 from keepwhile.store.peers import answer_to
 from tests.store.rig import Rig, messages
 
@@ -25,7 +28,7 @@ class ScriptedStore:
     """Answers only when it is told to. Like a real one, it bounces all that follows a bounce."""
 
     def __init__(self, topics, closing=False):
-        self.seat = Seat("store", self._dial, [bundle_of(topic) for topic in topics])
+        self.term = StoreTerm("store", self._dial, [bundle_of(topic) for topic in topics])
         self.stored = []
         self._closing, self._waiting = closing, set()
         self._codec, self._inbox, self._number = Codec(), [], 0
@@ -37,25 +40,30 @@ class ScriptedStore:
     def _result(self, command):
         if isinstance(command, Resync):
             self._waiting = set(command.waiting)
-        elif not isinstance(command, Publish):
+        elif isinstance(command, Resume):
             if self._closing:
                 return Verdict.CLOSING
             self._waiting.discard(command.topic)
-        elif self._closing or self._waiting & set(command.targets):
-            return [Refusal(topic, Verdict.CLOSING) for topic in command.targets]
-        else:
-            self.stored += command.batch.unpack().bodies
+        elif isinstance(command, Publish):
+            refusals = []
+            for index, (targets, run) in enumerate(zip(command.targets, command.runs, strict=True)):
+                if self._closing or self._waiting & set(targets):
+                    refusals += [Refusal(index, topic, Verdict.CLOSING) for topic in targets]
+                else:
+                    self.stored += run.bodies
+            return refusals or None
         return None
 
     async def answer(self):
         for _ in range(5):
             await asyncio.sleep(0)
             while self._inbox:
-                turn = self._codec.decode_up(self._inbox.pop(0)[0])
-                replies = []
-                for sequence, raw, _ in getattr(turn, "commands", ()):
-                    result = self._result(self._codec.decode_command(raw, []))
-                    replies.append(answer_to(sequence, result))
+                parts = self._inbox.pop(0)
+                turn = self._codec.decode_up(parts[0])
+                asked = (
+                    self._codec.commands_of(turn, parts) if isinstance(turn, frames.Turn) else []
+                )
+                replies = [answer_to(sequence, self._result(each)) for sequence, each in asked]
                 self._number += 1
                 self._on_message(self._codec.encode(frames.Notices(self._number, 0, 0, replies)))
 
@@ -68,14 +76,18 @@ def test_a_publish_that_a_move_splits_is_not_overtaken(split_twice):
         answered, receipts = [], []
 
         def rearrange(stores):
-            seats = {term: store.seat for term, store in stores.items()}
-            core.stores.rearrange({1: Seat("tree", lambda _: None, [TREE]), **seats}, {})
+            terms = {term: store.term for term, store in stores.items()}
+            core.stores.rearrange({1: StoreTerm("tree", lambda _: None, [TREE]), **terms}, {})
 
         def publish(body, *targets):
-            publisher = SimpleNamespace(answer_finished=lambda: answered.append(body))
-            receipts.append(Receipt(publisher, messages([body]), None))
-            core.appends.send(receipts[-1], targets, [0], messages([body]).pack())
-            receipts[-1].part_done()
+            account = Account(
+                PassiveClient(Peer("test")), Connection("", 1), core.services.pressure
+            )
+            queue = Receipts(account, lambda _: answered.append(body))
+            receipts.append(Receipt(queue, messages([body]), None))
+            core.services.appends.add(receipts[-1], 0, 1, targets)
+            queue.add(receipts[-1])
+            core.services.appends.send_gathered()
 
         slow, third, last = (ScriptedStore([topic]) for topic in (OTHER, THIRD, MOVING))
         closing = ScriptedStore([MOVING], closing=True)

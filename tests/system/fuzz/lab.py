@@ -18,6 +18,7 @@ from keepwhile.actors.model.vocabulary import Encoding
 from keepwhile.gateway.amqp091.connection import Amqp091Connection
 from keepwhile.gateway.core import encodings
 from keepwhile.gateway.core.core import Core
+from keepwhile.gateway.core.engine import Engine
 from keepwhile.gateway.core.publisher import Publisher
 from keepwhile.gateway.http.websocket import WebSocket
 from keepwhile.gateway.mqtt.connection import MqttConnection
@@ -166,7 +167,8 @@ class Lab(ExitStack):
         while not self.core.ready.done():
             self._pass_time()
         self.wire = _Wire(self.loop)
-        self.wire.protocol = TARGETS[target](self.core, self.wire)
+        made = TARGETS[target](self.core, self.wire)
+        self.wire.protocol = self.core.transport(made) if isinstance(made, Engine) else made
         self.wire.protocol.connection_made(self.wire)
 
     def _replace(self, owner, name, value):
@@ -219,12 +221,14 @@ class Lab(ExitStack):
         return b"".join(written)
 
     def hang_up(self):
-        for session in self.core.sessions.values():
+        for session in self.core.sessions.by_number.values():
             session.client.describe()
         self.wire.close()
         self._settle()
         for _ in range(100):
-            if not self.core.sessions and not self.core.connections:
+            if not (
+                self.core.sessions.by_number or self.core.connections or self.core.transports.open
+            ):
                 return
             self._pass_time()
         raise Finding("the connection outlives its client")

@@ -6,6 +6,8 @@ from collections import deque
 from keepwhile.actors.model.messages import Facts
 from keepwhile.actors.model.vocabulary import Outcome
 from keepwhile.gateway.core.access import Peer
+from keepwhile.gateway.core.account import PassiveClient
+from keepwhile.gateway.core.outcomes import Rejected, Unroutable
 from keepwhile.gateway.core.transaction import Transaction
 from tests.store.rig import messages
 
@@ -30,14 +32,13 @@ FANOUT = ("plain", "ordered", "stream")
 PUBLISHED = ("plain", "ordered", "ranked", "capped", "retry", "work", "fanout")
 
 
-class Client:
-    peer = Peer("127.0.0.1")
-
+class Client(PassiveClient):
     def __init__(self, run, core):
+        super().__init__(Peer("127.0.0.1"))
         self.run, self.core, self.random, self.ledger = run, core, run.random, run.ledger
-        self.incarnation = core.incarnation
+        self.incarnation = core.stores.identity.incarnation
         self.number = next(run.numbers)
-        self.session = core.open_session(self, "guest", "/")
+        self.session = core.sessions.open(self, "guest", "/")
         self.closed = False
         self.task = None
         self.inbox = deque()
@@ -51,9 +52,6 @@ class Client:
         self.closed = True
         if self.task is not None:
             self.task.cancel()
-
-    def hold_input(self, held):
-        pass
 
     def on_dismissed(self, consumer, error):
         self.ledger.violated("dismissed", f"a consumer of {consumer.queue.name}: {error.text}")
@@ -83,7 +81,7 @@ class Client:
     def record_answers(self, receipt):
         for index, copy in receipt.token:
             problem = receipt.problems.get(index)
-            if problem and (problem.unroutable or problem.error or problem.duplicate):
+            if receipt.duplicates or (problem and not isinstance(problem, Rejected)):
                 self.ledger.violated("misrouted", f"{copy}: {problem}")
             refused = problem and any(each.queue == copy.queue for each in problem.rejections)
             self.ledger.answered(copy, "rejected" if refused else "accepted")
@@ -195,7 +193,11 @@ class Client:
                 await other.core.leased()
                 sent = messages([b"hello"], exchange="amq.direct", key=name)
                 problem = None if other.closed else (await other.session.publish(sent)).problems
-                if problem and problem[0].unroutable and self.run.server.knows(self.incarnation):
+                if (
+                    problem
+                    and problem[0] == Unroutable()
+                    and self.run.server.knows(self.incarnation)
+                ):
                     self.ledger.violated("misrouted", f"the binding of {name} was not seen")
             finally:
                 self.run.disconnect(other)

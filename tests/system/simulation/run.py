@@ -181,8 +181,7 @@ class Run:
     def crash_gateway(self):
         host = self.random.choice(self._gateways)
         if core := host.process:
-            core.stores.close()
-            core._timer.cancel()
+            core.close()
             for client in self._clients:
                 if client.core is core:
                     client.vanish()
@@ -201,7 +200,7 @@ class Run:
         if cores := self.cores():
             core = self.random.choice(cores)
             for name in names or [self.random.choice(self.scenario.disturbed)]:
-                core.quietly(core.ask(make(core.replica.id_at("topic", "/", name))))
+                core.ask(make(core.replica.id_at("topic", "/", name)))
             return name
 
     def fence(self, names=None):

@@ -1,0 +1,166 @@
+"""Flow control: what each client has outstanding, and what holds all of them up."""
+
+# Compiled by mypyc.
+
+import logging
+from typing import Any, Final, Protocol
+
+from mypy_extensions import mypyc_attr
+
+from keepwhile.actors.model import records
+from keepwhile.actors.model.vocabulary import Code, Refused
+from keepwhile.gateway.core.access import Peer
+
+log = logging.getLogger(__name__)
+
+# A publisher's byte credit: it is not read while this much is unanswered.
+UNANSWERED_BYTES_MAX: Final = 8 * 1024 * 1024
+# A gateway's byte credit: what it may have sent to the stores and not had answered.
+_IN_FLIGHT_BYTES_MAX: Final = 16 * 1024 * 1024
+
+
+class Client(Protocol):
+    """What a session needs of its connection. An `Engine` is the usual one."""
+
+    peer: Peer
+
+    def close_with(self, error: Refused) -> None:
+        """Tells the client why, in its own protocol, and hangs up."""
+
+    def hold_input(self, held: bool) -> None:
+        """Stops, or goes on, taking publishes."""
+
+    def on_blocked(self, reason: str | None) -> None:
+        """An alarm holds this publisher up or, with None, no longer does."""
+
+    def on_rights_changed(self) -> None:
+        """Its user's permissions have changed. The session checks its own afterwards."""
+
+    def describe(self) -> dict[str, Any]:
+        """Facts for the admin API: `protocol`, `client_properties`, `channels` and so on."""
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class PassiveClient:
+    """A client without a socket, which there is nothing to tell."""
+
+    def __init__(self, peer: Peer) -> None:
+        self.peer = peer
+
+    def close_with(self, error: Refused) -> None:
+        pass
+
+    def hold_input(self, held: bool) -> None:
+        pass
+
+    def on_blocked(self, reason: str | None) -> None:
+        pass
+
+    def on_rights_changed(self) -> None:
+        pass
+
+    def describe(self) -> dict[str, Any]:
+        return {}
+
+
+def as_refusal(error: BaseException, peer: Peer) -> Refused:
+    """What to tell a client of an error. A mistake of ours is logged."""
+    if isinstance(error, Refused):
+        return error
+    log.error("a fault on the connection from %s", peer.host, exc_info=error)
+    return Refused(Code.INTERNAL, "internal error; the broker's log has the details")
+
+
+class Pressure:
+    """What holds up every publisher of this gateway that has something unanswered."""
+
+    def __init__(self) -> None:
+        self.alarms: list[str] = []
+        self.stopping = False
+        self.in_flight_bytes = 0
+        self.held: dict[Account, None] = {}
+
+    @property
+    def over_credit(self) -> bool:
+        return self.in_flight_bytes > _IN_FLIGHT_BYTES_MAX
+
+    def changed(self) -> None:
+        for account in list(self.held):
+            account.update_hold()
+
+
+class Account:
+    """The part of a session that its publishers, consumers and topology share.
+
+    Its client's input is held exactly while it is in `pressure.held`.
+    """
+
+    def __init__(self, client: Client, connection: records.Connection, pressure: Pressure) -> None:
+        self.client = client
+        self.connection = connection
+        self.closed = False
+        self.congested = False  # Whether the client's socket is full.
+        self.blocked = False  # Whether an alarm holds it up.
+        self.owns = False  # Whether the tree may have a node for this connection.
+        self.published = 0
+        self.delivered = 0
+        self.unanswered_bytes = 0
+        self._pressure = pressure
+        self._held = False
+
+    def own(self) -> records.Connection:
+        """Names this connection as an owner, so that its end gets reported to the store."""
+        self.check_open()
+        self.owns = True
+        return self.connection
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise Refused(Code.FORCED, "the connection is closed")
+
+    def charge(self, weight: int) -> None:
+        """Counts bytes as unanswered or, with a negative weight, as answered."""
+        self.unanswered_bytes += weight
+        if weight > 0 or self._held:
+            self.update_hold()
+
+    def update_hold(self) -> None:
+        if self.closed:
+            return
+        pressure, unanswered = self._pressure, self.unanswered_bytes
+        blocked = unanswered > 0 and len(pressure.alarms) > 0
+        held = (
+            blocked
+            or pressure.stopping
+            or unanswered > UNANSWERED_BYTES_MAX
+            or (unanswered > 0 and pressure.over_credit)
+        )
+        if blocked != self.blocked:
+            self.blocked = blocked
+            self.client.on_blocked("; ".join(pressure.alarms) if blocked else None)
+        if held != self._held:
+            self._held = held
+            if held:
+                pressure.held[self] = None
+            else:
+                del pressure.held[self]
+            self.client.hold_input(held)
+
+    def end(self, error: Refused) -> None:
+        """The broker sends the client away."""
+        if not self.closed:
+            try:
+                self.client.close_with(error)
+            finally:
+                self.close()
+
+    def fault(self, error: BaseException) -> None:
+        """An error costs only the connection on which it showed."""
+        self.end(as_refusal(error, self.client.peer))
+
+    def close(self) -> object:
+        self.closed = True
+        self._pressure.held.pop(self, None)
+        # The client refers to its session, and a cycle would wait for the garbage collector.
+        self.client = PassiveClient(self.client.peer)
+        return None

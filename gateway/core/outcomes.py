@@ -1,0 +1,50 @@
+"""What became of a published message that was not accepted. Each protocol words these its way."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from keepwhile.actors.model.vocabulary import Refused, Rejection
+
+
+class Problem:
+    """A message has at most one: `Failed` goes before `Rejected`, and that before `Unroutable`."""
+
+    # SHIM
+    if TYPE_CHECKING:
+        rejections: list[Rejection]
+        error: Refused | None
+
+    @property
+    def unroutable(self) -> bool:
+        return isinstance(self, Unroutable)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ("rejections", "error"):
+                return [] if name == "rejections" else None
+            raise AttributeError(name)
+
+    # END SHIM
+
+
+@dataclass
+class Unroutable(Problem):
+    """No queue has it: none was bound, or all that were have been deleted meanwhile."""
+
+
+@dataclass
+class Rejected(Problem):
+    """These queues refused it. Any others that it was routed to have it."""
+
+    rejections: list[Rejection]
+
+
+@dataclass
+class Failed(Problem):
+    """It could not be routed, for want of an exchange or a right, or the broker failed.
+
+    In the second case a queue may have it, and its session has been ended.
+    """
+
+    error: Refused

@@ -1,0 +1,76 @@
+"""One loop turn's settlements, from all consumers, as one command."""
+
+# Compiled by mypyc.
+
+from typing import Any, Final
+
+from keepwhile.actors.link.codec import check_sendable
+from keepwhile.actors.link.commands import Reader, Settle, Settlement
+from keepwhile.actors.link.stores import Stores
+from keepwhile.actors.model.messages import decoder
+from keepwhile.actors.model.vocabulary import Outcome
+from keepwhile.gateway.core.appends import Appends
+from keepwhile.gateway.core.message import storable
+
+ACK: Final = Outcome.ACK
+
+_read_annotations: Final = decoder(dict[str, Any]).decode
+
+
+def checked_annotations(given: dict[str, Any]) -> dict[str, Any]:
+    annotations: dict[str, Any] = storable(given)
+    check_sendable(annotations, _read_annotations)
+    return annotations
+
+
+class Settlements:
+    """They leave before any later command. Only an acknowledgement may overtake a publish."""
+
+    def __init__(self, stores: Stores, appends: Appends) -> None:
+        self._stores = stores
+        self._appends = appends
+        self._gathered: list[Settlement] = []
+        self._latest: dict[int, Settlement] = {}  # By consumer.
+        self._sending = False
+
+    def add(
+        self,
+        reader: Reader,
+        first: int,
+        end: int,
+        outcome: Outcome,
+        annotations: dict[str, Any] | None,
+    ) -> None:
+        if outcome is not ACK and self._appends.has_gathered:
+            # It puts messages into queues, which must follow what was published before.
+            self.send_gathered()
+        if not self._gathered:
+            self._stores.tree.flush_soon()
+        number = reader.number
+        latest = self._latest.get(number)
+        if latest is None or latest.outcome is not outcome or latest.annotations is not annotations:
+            latest = Settlement(
+                reader.topic, number, reader.subscription, outcome, [first, end], annotations
+            )
+            self._latest[number] = latest
+            self._gathered.append(latest)
+            return
+        bounds = latest.bounds
+        if bounds[-1] == first:
+            bounds[-1] = end
+        else:
+            bounds.append(first)
+            bounds.append(end)
+
+    def send_gathered(self) -> None:
+        """Sends them, and then the gathered publishes. Links call for this before any command."""
+        if self._sending:
+            return
+        self._sending = True
+        try:
+            if self._gathered:
+                gathered, self._gathered, self._latest = self._gathered, [], {}
+                self._stores.settle(Settle(gathered))
+            self._appends.send_gathered()
+        finally:
+            self._sending = False
