@@ -94,12 +94,14 @@ def test_stomp_gets_an_error_and_no_receipt(blue, green):
     assert (answer.cmd, answer.headers["x-location"]) == ("ERROR", address(green, "stomp"))
 
 
-def test_http_is_not_told_that_its_publish_was_stored(blue):
+def test_http_is_told_where_the_queue_moved(blue):
     blue.declare()
     blue.seal()
     message = {"routing_key": "q", "payload": "x", "payload_encoding": "string", "properties": {}}
     answer = blue.broker.http("POST", f"/api/exchanges/{blue.vhost}/amq.default/publish", message)
-    assert answer.status >= 400 or answer.json["routed"] is False, answer
+    assert (answer.status, answer.json["error"]) == (503, "rejected"), answer
+    assert [rejection["queue"] for rejection in answer.json["rejections"]] == ["q"]
+    assert "moved to cluster 'green'" in answer.json["reason"]
     assert blue.bodies() == []
 
 
