@@ -19,7 +19,7 @@ from tests.system.chaos.ledger import Fate
 from tests.system.chaos.workload import Workload
 
 _SECONDS_PER_FAULT = 1.4
-_DISK_BYTES_PER_MESSAGE = 600
+_DISK_BYTES_PER_MESSAGE = 1200
 
 
 def main():
@@ -83,12 +83,7 @@ def report(console, faults, workload, verbose):
     for name, count in sorted(faults.done.items()):
         table.add_row(name, str(count))
     console.print(table)
-    table = Table("Flow", "Confirmed", "Refused", "Unknown", "Redelivered", "Violations")
-    for ledger in workload.ledgers.values():
-        counts = [ledger.count(fate) for fate in (Fate.CONFIRMED, Fate.REFUSED, Fate.UNKNOWN)]
-        counts += [ledger.redeliveries, sum(map(len, ledger.violations().values()))]
-        table.add_row(ledger.name, *(f"{count:,}" for count in counts))
-    console.print(table)
+    console.print(workload.table())
     for ending, count in sorted(workload.endings.items()) if verbose else ():
         console.print(f"{count:5} {ending}")
 

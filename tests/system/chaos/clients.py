@@ -1,21 +1,22 @@
 """One connection of each protocol's stock client. None of them reconnects or resends.
 
-A publisher's `send(bodies, answer)` calls `answer(index, fate)` for each answer, and returns once
-all have one. A consumer's `poll()` passes what has come to `deliver(body, redelivered)`, and then
-acknowledges it. Whatever they raise ends the connection.
+A publisher's `send(messages, answer)` takes pairs of a body and headers, and calls
+`answer(index, fate)` for each answer. It returns once all have one. A consumer's `poll()` passes
+what has come to `deliver(body, redelivered, headers)`, and then acknowledges it. Whatever they
+raise ends the connection.
 """
 
 import queue
 import time
+from functools import partial
 
 import amqp
 import paho.mqtt.client as mqtt
 import pika
 import stomp
 from paho.mqtt.packettypes import PacketTypes
-from paho.mqtt.properties import Properties
 
-from keepwhile.client import Client
+from keepwhile.client import Client, Properties
 from tests.harness.support import unique
 from tests.system.chaos.ledger import Fate
 
@@ -42,11 +43,14 @@ class ZeroMqPublisher(_ZeroMq):
         super().__init__(broker)
         self.name = name
 
-    def send(self, bodies, answer):
-        starts = range(0, len(bodies), 100)
-        futures = [
-            self.client.submit(self.name, bodies[at : at + 100], exchange=EXCHANGE) for at in starts
-        ]
+    def send(self, messages, answer):
+        starts, futures = range(0, len(messages), 100), []
+        for at in starts:
+            bodies, headers = zip(*messages[at : at + 100], strict=True)
+            properties = [Properties(headers=own) for own in headers] if any(headers) else None
+            futures.append(
+                self.client.submit(self.name, bodies, exchange=EXCHANGE, properties=properties)
+            )
         for at, future in zip(starts, futures, strict=True):
             for index, result in enumerate(future.result(PATIENCE_SECONDS), at):
                 if result.accepted or result.rejections:
@@ -66,7 +70,7 @@ class ZeroMqConsumer(_ZeroMq):
     def poll(self):
         if batch := self.consumer.receive_batch(_POLL_SECONDS):
             for message in batch:
-                self.deliver(message.body, message.redelivered)
+                self.deliver(message.body, message.redelivered, message.properties.headers)
             batch.ack()
 
 
@@ -87,12 +91,13 @@ class Amqp091Publisher:
         for each in [each for each in self.waiting if each <= tag] if multiple else [tag]:
             self.answer(self.waiting.pop(each), _fate(accepted))
 
-    def send(self, bodies, answer):
+    def send(self, messages, answer):
         self.answer = answer
-        self.waiting = {self.sent + 1 + index: index for index in range(len(bodies))}
-        self.sent += len(bodies)
-        for body in bodies:
-            self.channel.basic_publish(amqp.Message(body, delivery_mode=2), EXCHANGE, self.name)
+        self.waiting = {self.sent + 1 + index: index for index in range(len(messages))}
+        self.sent += len(messages)
+        for body, headers in messages:
+            message = amqp.Message(body, delivery_mode=2, application_headers=headers or None)
+            self.channel.basic_publish(message, EXCHANGE, self.name)
         while self.waiting:
             self.connection.drain_events(PATIENCE_SECONDS)
 
@@ -102,8 +107,8 @@ class Amqp091Publisher:
 
 class Amqp091Consumer:
     def __init__(self, broker, name, deliver):
-        def on_message(channel, method, _properties, body):
-            deliver(body, method.redelivered)
+        def on_message(channel, method, properties, body):
+            deliver(body, method.redelivered, properties.headers)
             self.tag = method.delivery_tag
 
         self.tag = 0
@@ -143,9 +148,10 @@ class Amqp10Publisher(_Amqp10):
         super().__init__(broker)
         self.sender = self.connection.create_sender(f"/exchanges/{EXCHANGE}/{name}")
 
-    def send(self, bodies, answer):
-        messages = (self.proton.Message(body, inferred=True, durable=True) for body in bodies)
-        for index, delivery in enumerate([self.sender.link.send(each) for each in messages]):
+    def send(self, messages, answer):
+        make = partial(self.proton.Message, inferred=True, durable=True)
+        sent = [self.sender.link.send(make(body, properties=own or None)) for body, own in messages]
+        for index, delivery in enumerate(sent):
             self.connection.wait(lambda delivery=delivery: delivery.remote_state)
             answer(index, _fate(delivery.remote_state == delivery.ACCEPTED))
 
@@ -161,7 +167,7 @@ class Amqp10Consumer(_Amqp10):
             message = self.receiver.receive(_POLL_SECONDS)
         except self.proton.Timeout:
             return
-        self.deliver(bytes(message.body), not message.first_acquirer)
+        self.deliver(bytes(message.body), not message.first_acquirer, message.properties)
         self.receiver.accept()
 
 
@@ -192,12 +198,17 @@ class MqttPublisher(_Mqtt):
         self.client.connect(broker.host, broker.mqtt_port)
         self.wait(self.client.is_connected)
 
-    def send(self, bodies, answer):
+    def send(self, messages, answer):
         def on_publish(_client, _data, packet_id, reason, _properties):
             answer(waiting.pop(packet_id), _fate(not reason.is_failure))
 
         self.client.on_publish = on_publish
-        waiting = {self.client.publish(self.name, body, 1).mid: i for i, body in enumerate(bodies)}
+        waiting = {}
+        for index, (body, headers) in enumerate(messages):
+            properties = mqtt.Properties(PacketTypes.PUBLISH) if headers else None
+            if headers:
+                properties.UserProperty = list(headers.items())
+            waiting[self.client.publish(self.name, body, 1, properties=properties).mid] = index
         self.wait(lambda: not waiting)
 
 
@@ -205,12 +216,16 @@ class MqttConsumer(_Mqtt):
     """Its queue is its session, which the first connection makes."""
 
     def __init__(self, broker, name, deliver):
+        def on_message(_client, _data, message):
+            headers = dict(getattr(message.properties, "UserProperty", ()))
+            deliver(message.payload, message.dup, headers)
+
         super().__init__(name)
         answers = []
         self.client.on_connect = lambda _client, _data, flags, *_: answers.append(flags)
         self.client.on_subscribe = lambda *given: answers.append(given[3])
-        self.client.on_message = lambda *given: deliver(given[2].payload, given[2].dup)
-        lasting = Properties(PacketTypes.CONNECT)
+        self.client.on_message = on_message
+        lasting = mqtt.Properties(PacketTypes.CONNECT)
         lasting.SessionExpiryInterval = 86400
         self.client.connect(broker.host, broker.mqtt_port, clean_start=False, properties=lasting)
         self.wait(self.client.is_connected)
@@ -255,10 +270,11 @@ class StompPublisher(_Stomp):
         super().__init__(broker)
         self.destination = f"/topic/{name}"
 
-    def send(self, bodies, answer):
-        for index, body in enumerate(bodies):
-            self.connection.send(self.destination, body, persistent="true", receipt=f"r{index}")
-        for _ in bodies:
+    def send(self, messages, answer):
+        for index, (body, own) in enumerate(messages):
+            headers = own | {"persistent": "true", "receipt": f"r{index}"}
+            self.connection.send(self.destination, body, headers=headers)
+        for _ in messages:
             answer(int(self.next_frame(PATIENCE_SECONDS).headers["receipt-id"][1:]), Fate.CONFIRMED)
 
 
@@ -274,5 +290,5 @@ class StompConsumer(_Stomp):
             frame = self.next_frame(_POLL_SECONDS)
         except queue.Empty:
             return
-        self.deliver(frame.body, frame.headers["redelivered"] == "true")
+        self.deliver(frame.body, frame.headers["redelivered"] == "true", frame.headers)
         self.connection.ack(frame.headers["ack"])

@@ -49,3 +49,25 @@ def test_a_changed_body_counts_as_invented():
     ledger.issue(1, connection=1)
     ledger.note_delivery(ledger.body(0)[:-1] + b"!", False)
     assert ledger.violations()["invented"]
+
+
+def test_a_changed_or_missing_header_is_noticed():
+    ledger = Ledger("flow", with_headers=True)
+    ledger.issue(4, connection=1)
+    ledger.note_delivery(ledger.body(1), False, ledger.headers(1) | {"added": "by the broker"})
+    ledger.note_delivery(ledger.body(2), False, dict.fromkeys(ledger.headers(2), "other"))
+    ledger.note_delivery(ledger.body(3), False, None)
+    assert ledger.violations()["delivered with changed headers"] == [2, 3]
+
+
+def test_each_publisher_of_a_shared_queue_keeps_its_own_order():
+    ledger = Ledger("flow", shared=True)
+    for publisher in (0, 1):
+        ledger.issue(2, connection=1, publisher=publisher)
+    ledger.fates[:] = [Fate.CONFIRMED] * 4
+    for number in (3, 0, 1, 2):
+        ledger.note_stored(ledger.body(number))
+    for number, marked in ((1, True), (1, False), (0, False), (3, False), (2, False), (0, False)):
+        ledger.note_delivery(ledger.body(number), marked)
+    found = {promise: found for promise, found in ledger.violations().items() if found}
+    assert found == {"reordered": [2], "repeated without the redelivered mark": [0]}

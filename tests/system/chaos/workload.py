@@ -14,7 +14,10 @@ import threading
 import time
 from collections import Counter
 from contextlib import closing, suppress
+from functools import partial
 from typing import NamedTuple
+
+from rich.table import Table
 
 from keepwhile.client import Client
 from tests.harness.support import eventually
@@ -31,6 +34,9 @@ class Flow(NamedTuple):
     publisher: type
     consumer: type
     share: int  # Of the rate. The slower clients get less.
+    publishers: int = 1
+    consumers: int = 1
+    window: int | None = None  # With one, each message also has headers of its own.
 
     @property
     def queue(self):
@@ -50,21 +56,42 @@ FLOWS = [
 if importlib.util.find_spec("proton"):
     FLOWS.append(Flow("amqp10-to-amqp10", clients.Amqp10Publisher, clients.Amqp10Consumer, 2))
 
+# Everyday traffic beside those streams: many connections with a message or two in flight each.
+CROWD = [
+    flow._replace(
+        name=f"{flow.name}-{window}",
+        share=2,
+        publishers=4,
+        consumers=1 if flow.consumer is clients.MqttConsumer else window,
+        window=window,
+    )
+    for flow in FLOWS
+    for window in (1, 2, 3)
+]
+
 
 class Workload:
-    def __init__(self, broker, rate, seed=0, flows=FLOWS):
+    def __init__(self, broker, rate, seed=0, flows=(*FLOWS, *CROWD)):
         self.broker = broker
-        self.ledgers = {flow: Ledger(flow.name, seed) for flow in flows}
+        self.ledgers = {
+            flow: Ledger(flow.name, seed, bool(flow.window), flow.consumers > 1) for flow in flows
+        }
         self.endings = Counter()  # Why connections that had been made were lost.
         self._rate_per_share = rate / sum(flow.share for flow in flows)
         self._publishing, self._consuming = threading.Event(), threading.Event()
         self._connected = set()
-        self._publishers = [self._thread(self._publish, flow) for flow in flows]
-        self._consumers = [self._thread(self._consume, flow) for flow in flows]
+        self._publishers = [
+            self._thread(self._publish, flow, index)
+            for flow in flows
+            for index in range(flow.publishers)
+        ]
+        self._consumers = [
+            self._thread(self._consume, flow) for flow in flows for _ in range(flow.consumers)
+        ]
 
     @staticmethod
-    def _thread(work, flow):
-        return threading.Thread(target=work, args=[flow], daemon=True)
+    def _thread(work, *arguments):
+        return threading.Thread(target=work, args=arguments, daemon=True)
 
     def __enter__(self):
         for name in ("amqp", "keepwhile.client", "pika", "proton", "stomp.py"):
@@ -102,7 +129,7 @@ class Workload:
                     self.endings[f"{type(client).__name__}: {error!r:.120}"] += 1
             time.sleep(_RECONNECT_SECONDS)
 
-    def _publish(self, flow):
+    def _publish(self, flow, index):
         ledger, connections = self.ledgers[flow], 0
 
         def connect():
@@ -112,13 +139,14 @@ class Workload:
 
         def send_what_is_due(publisher):
             due = (time.monotonic() - self._started) * self._rate_per_share * flow.share
-            count = min(int(due) - ledger.count(Fate.CONFIRMED), _BATCH_PER_SHARE * flow.share)
+            window = flow.window or _BATCH_PER_SHARE * flow.share
+            count = min(int(due) - ledger.count(Fate.CONFIRMED), window)
             if count > 0:
-                numbers = ledger.issue(count, connections)
-                bodies = [ledger.body(number) for number in numbers]
-                publisher.send(bodies, lambda at, fate: ledger.fates.__setitem__(numbers[at], fate))
+                numbers = ledger.issue(count, connections, index)
+                due_now = [(ledger.body(number), ledger.headers(number)) for number in numbers]
+                publisher.send(due_now, partial(ledger.note_answer, numbers))
             refused = ledger.fates[-1:] == bytes([Fate.REFUSED])
-            time.sleep(_RECONNECT_SECONDS if refused else _PAUSE_SECONDS)
+            time.sleep(_RECONNECT_SECONDS if refused else _PAUSE_SECONDS * flow.publishers)
 
         self._stay_connected(self._publishing, connect, send_what_is_due)
 
@@ -134,13 +162,15 @@ class Workload:
         return sum(ledger.count(fate) for ledger in self.ledgers.values())
 
     def await_progress(self):
-        """Returns once every publisher has had another message confirmed."""
+        """Returns once every flow has had another message confirmed."""
         before = {ledger: ledger.count(Fate.CONFIRMED) for ledger in self.ledgers.values()}
-        for ledger, count in before.items():
-            eventually(
-                lambda ledger=ledger, count=count: ledger.count(Fate.CONFIRMED) > count,
-                clients.PATIENCE_SECONDS,
-            )
+
+        def all_went_on():
+            stuck = [each.name for each in before if each.count(Fate.CONFIRMED) == before[each]]
+            assert not stuck, f"no confirm for {stuck}; connections ended by {self.endings}"
+            return True
+
+        eventually(all_went_on, clients.PATIENCE_SECONDS)
 
     def finish(self):
         """With the broker whole again: stops publishing, drains the queues, reads the streams."""
@@ -187,6 +217,14 @@ class Workload:
                         return
                     ledger.note_stored(body)
                 batch.ack()
+
+    def table(self):
+        table = Table("Flow", "Confirmed", "Refused", "Unknown", "Redelivered", "Violations")
+        for ledger in self.ledgers.values():
+            counts = [ledger.count(fate) for fate in (Fate.CONFIRMED, Fate.REFUSED, Fate.UNKNOWN)]
+            counts += [ledger.redeliveries, sum(map(len, ledger.violations().values()))]
+            table.add_row(ledger.name, *(f"{count:,}" for count in counts))
+        return table
 
     def violations(self):
         """One line for each promise that a flow saw broken."""

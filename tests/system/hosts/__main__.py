@@ -111,12 +111,7 @@ def report(console, done, cut_off, takeovers, workload):
         longest = f"{max(takeovers[fault]):.1f} s" if fault in takeovers else ""
         table.add_row(fault, str(done[fault]), str(cut_off[fault]), longest)
     console.print(table)
-    table = Table("Flow", "Confirmed", "Refused", "Unknown", "Redelivered", "Violations")
-    for ledger in workload.ledgers.values():
-        counts = [ledger.count(fate) for fate in (Fate.CONFIRMED, Fate.REFUSED, Fate.UNKNOWN)]
-        counts += [ledger.redeliveries, sum(map(len, ledger.violations().values()))]
-        table.add_row(ledger.name, *(f"{count:,}" for count in counts))
-    console.print(table)
+    console.print(workload.table())
 
 
 if __name__ == "__main__":
