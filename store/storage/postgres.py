@@ -45,10 +45,11 @@ def _columns(rows: Iterable[tuple[Any, ...]]) -> list[list[Any]]:
 
 
 class PostgresStorage:
+    """The `Storage` of one term of a store. Every write locks that term's lease, or fails."""
+
     name = "postgresql"
 
     def __init__(self, url: str, term: int) -> None:
-        """Writes succeed only while the term has its lease."""
         self.database = Database(url, term)
         self._term = term
         self._in_transaction = False
@@ -298,11 +299,8 @@ class PostgresStorage:
         self, topic: int, first: int, end: int, rows_max: int, bytes_max: int
     ) -> tuple[int, int, bool]:
         rows = [row for row in self.index(topic, first, end, rows_max + 1) if row.first >= first]
-        count = size = taken = 0
-        while taken < min(len(rows), rows_max) and size < bytes_max:
-            count += rows[taken].end - rows[taken].first
-            size += rows[taken].size
-            taken += 1
+        taken = leading((row.size for row in rows[:rows_max]), bytes_max)
+        count, size = sum(r.end - r.first for r in rows[:taken]), sum(r.size for r in rows[:taken])
         if taken:
             self._begin()
             sql = f"DELETE FROM keepwhile_entries WHERE {_IN_RANGE} RETURNING payload"

@@ -62,6 +62,8 @@ def _reading(method: Callable[P, T]) -> Callable[P, T]:
 
 
 class SqliteStorage:
+    """The `Storage` of a store that is alone. docs/storage.md describes its tables."""
+
     name = "sqlite"
     _answers: dict[str, bytes] | None = None  # By gateway, once they have been read.
 
@@ -110,6 +112,18 @@ class SqliteStorage:
 
     # Reading.
 
+    def _page(self, sql: str, values: tuple[Any, ...], blobs: int, bytes_max: int) -> list[Any]:
+        """Reads rows until their last columns, which are so many `blobs`, reach `bytes_max`."""
+        found = []
+        # It is closed in any case, since a half-read cursor would block checkpoints.
+        with contextlib.closing(self._db.execute(sql, values)) as rows:
+            for row in rows:
+                found.append(row)
+                bytes_max -= sum(map(len, row[-blobs:]))
+                if bytes_max <= 0:
+                    break
+        return found
+
     @_reading
     def nodes(self) -> Iterable[tuple[int, bytes]]:
         rows: list[tuple[int, bytes]] = self._run(
@@ -134,15 +148,7 @@ class SqliteStorage:
         self, owner: int, low: bytes, high: bytes, rows_max: int, bytes_max: int
     ) -> list[tuple[bytes, bytes]]:
         sql = f"SELECT key, {_VALUE} FROM cells WHERE {_IN_KEYS} ORDER BY key LIMIT ?"
-        found = []
-        # Closed in any case: a half-read cursor would block checkpoints.
-        with contextlib.closing(self._db.execute(sql, (owner, low, high, rows_max))) as rows:
-            for key, value in rows:
-                found.append((key, value))
-                bytes_max -= len(value)
-                if bytes_max <= 0:
-                    break
-        return found
+        return self._page(sql, (owner, low, high, rows_max), 1, bytes_max)
 
     @_reading
     def cells_at(self, owner: int, keys: list[bytes]) -> dict[bytes, bytes]:
@@ -160,20 +166,13 @@ class SqliteStorage:
         self, topic: int, first: int, end: int, rows_max: int, bytes_max: int
     ) -> list[EntryRow]:
         sql = (
-            f"SELECT {_PLACE}, checksum, CAST(e.head AS BLOB), CAST(e.bodies AS BLOB), "
-            "CAST(p.head AS BLOB), CAST(p.bodies AS BLOB) "
+            f"SELECT {_PLACE}, checksum, CAST(coalesce(e.head, p.head, x'') AS BLOB), "
+            "CAST(coalesce(e.bodies, p.bodies, x'') AS BLOB) "
             f"FROM entries e LEFT JOIN payloads p ON p.id = payload WHERE {_IN_RANGE} "
             "ORDER BY end LIMIT ?"
         )
-        found = []
-        with contextlib.closing(self._db.execute(sql, (topic, first, end, rows_max))) as rows:
-            for row in rows:
-                payload = Payload(row[5] or row[7] or b"", row[6] or row[8] or b"")
-                found.append(EntryRow(topic, row[0], row[1], row[2], row[3], row[4], payload))
-                bytes_max -= len(payload.head) + len(payload.bodies)
-                if bytes_max <= 0:
-                    break
-        return found
+        rows = self._page(sql, (topic, first, end, rows_max), 2, bytes_max)
+        return [EntryRow(topic, r[0], r[1], r[2], r[3], r[4], Payload(r[5], r[6])) for r in rows]
 
     @_reading
     def index(self, topic: int, first: int, end: int, rows_max: int) -> list[IndexRow]:
@@ -207,16 +206,10 @@ class SqliteStorage:
             "SELECT id, CAST(coalesce(number, -1) AS INTEGER), CAST(record AS BLOB) FROM journal "
             "WHERE id > ? AND record IS NOT NULL ORDER BY id"
         )
-        found, size = [], 0
-        with contextlib.closing(self._db.execute(sql, (row_id,))) as rows:
-            for row in rows:
-                if row[0] <= row_id:
-                    raise Damaged("the journal's rows are out of order")
-                found.append(row)
-                size += len(row[2])
-                if size >= STEP_BYTES:
-                    break
-        return found
+        rows = self._page(sql, (row_id,), 1, STEP_BYTES)
+        if rows and rows[-1][0] <= row_id:
+            raise Damaged("the journal's rows are out of order")
+        return rows
 
     def answers(self, gateway: str) -> bytes | None:
         return self._all_answers().get(gateway)
@@ -352,11 +345,7 @@ class SqliteStorage:
         )
         try:
             rows = self._run(sql, (topic, first, end, rows_max)).fetchall()
-            count = size = taken = 0
-            while taken < len(rows) and size < bytes_max:
-                count += rows[taken][1] - rows[taken][0]
-                size += rows[taken][2]
-                taken += 1
+            taken = leading((row[2] for row in rows), bytes_max)
             if rows:
                 self._begin()
                 span = (topic, rows[0][0], rows[taken - 1][1])
@@ -367,6 +356,7 @@ class SqliteStorage:
             raise Damaged(f"SQLite cannot read it: {error}") from error
         except apsw.Error as error:
             raise self._failure(error) from error
+        count, size = sum(r[1] - r[0] for r in rows[:taken]), sum(r[2] for r in rows[:taken])
         return count, size, taken == len(rows) < rows_max
 
     def delete_cells(self, owner: int, rows_max: int) -> bool:
