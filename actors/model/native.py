@@ -149,10 +149,10 @@ class Problem(Struct):
     """What became of those messages of a publish that were not simply accepted."""
 
     indexes: list[int]
-    unroutable: bool
-    duplicate: bool
-    rejections: list[Refusal]
-    error: Fault | None
+    unroutable: bool = False
+    duplicate: bool = False
+    rejections: list[Refusal] = field(default_factory=list)
+    error: Fault | None = None
 
 
 class Attached(Struct):

@@ -16,9 +16,7 @@ from keepwhile.gateway.core.message import (
     Message,
     facts_of,
 )
-
-# What msgspec raises for bad input.
-UNDECODABLE = (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError)
+from keepwhile.gateway.zeromq.errors import UNDECODABLE
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes, datetime})
 _IDS = frozenset({type(None), str, bytes})
@@ -102,7 +100,7 @@ def admit(column: list[bytes]) -> tuple[list[Facts | None] | None, set[str]]:
         text = f"a message's properties are larger than {PROPERTIES_BYTES_MAX} bytes"
         raise Refused(Code.TOO_LARGE, text)
     try:
-        # One loop without calls of our own for the usual message, as it runs for each.
+        # This runs for each message, so the usual one takes no call of our own.
         for index, packed in enumerate(column):
             if not packed:
                 continue

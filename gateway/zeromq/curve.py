@@ -13,15 +13,9 @@ from nacl.exceptions import CryptoError
 
 from keepwhile.actors.link.curve import ServerKeys, key_bytes, key_text
 from keepwhile.actors.model.vocabulary import Code, Refused
-from keepwhile.gateway.zeromq.zmtp import (
-    COMMAND,
-    METADATA,
-    MORE,
-    Write,
-    check_metadata,
-    frame,
-    malformed,
-)
+from keepwhile.gateway.core.output import Output
+from keepwhile.gateway.zeromq.errors import malformed
+from keepwhile.gateway.zeromq.wire import COMMAND, METADATA, MORE, Mechanism, check_metadata, frame
 
 _HELLO_BYTES = 200
 _INITIATE_BYTES_MIN = 257
@@ -44,8 +38,8 @@ def _unbox(box: bytes, nonce: bytes, key: bytes, failure: str) -> bytes:
         raise Refused(Code.LOGIN_FAILED, failure) from None
 
 
-class Curve:
-    name = b"CURVE"
+class Curve(Mechanism):
+    """One connection's keys and nonces. Nothing passes before the client has proved its key."""
 
     def __init__(self, keys: ServerKeys) -> None:
         self._keys = keys
@@ -53,16 +47,19 @@ class Curve:
         self._our_nonce = 0
         self._their_nonce = -1
 
-    def shake(self, command: bytes, write: Write) -> bool:
+    def name(self) -> bytes:
+        return b"CURVE"
+
+    def shake(self, command: bytes, output: Output) -> bool:
         if not self._session_key:
-            write(frame(self._welcome(command), COMMAND))
+            output.write(frame(self._welcome(command), COMMAND))
             return False
         client_key, metadata = self._initiate(command)
         if client_key not in self._keys.allowed:
-            write(frame(b"\x05ERROR\x03400", COMMAND))
+            output.write(frame(b"\x05ERROR\x03400", COMMAND))
             raise Refused(Code.LOGIN_FAILED, f"the CURVE key {client_key} is not allowed")
         check_metadata(metadata)
-        write(frame(b"\x05READY" + self._box(METADATA, b"CurveZMQREADY---"), COMMAND))
+        output.write(frame(b"\x05READY" + self._box(METADATA, b"CurveZMQREADY---"), COMMAND))
         return True
 
     def _welcome(self, hello: bytes) -> bytes:
@@ -110,9 +107,9 @@ class Curve:
         nonce = self._our_nonce.to_bytes(8)
         return nonce + crypto_box_afternm(plain, prefix + nonce, self._session_key)
 
-    def seal(self, body: bytes, flags: int) -> bytes:
+    def seal(self, body: bytes, flags: int) -> tuple[bytes, int]:
         plain = b"%c%b" % (_SEALED_COMMAND if flags & COMMAND else 0, body)
-        return frame(b"\x07MESSAGE" + self._box(plain, b"CurveZMQMESSAGES"))
+        return b"\x07MESSAGE" + self._box(plain, b"CurveZMQMESSAGES"), 0
 
     def open(self, body: memoryview, flags: int) -> tuple[memoryview, int]:
         if len(body) < _MESSAGE_BYTES_MIN or bytes(body[:8]) != b"\x07MESSAGE":

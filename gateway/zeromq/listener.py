@@ -21,11 +21,11 @@ async def serve(core: Core, bound: socket.socket, tls: ssl.SSLContext | None) ->
     keys = server_keys(core.settings)
     if keys is None:
         bound = keep_on_loopback(core.settings, bound)
-        return await serve_stream(core, lambda: NativeConnection(core), bound, None)
+        return await serve_stream(core, lambda: NativeConnection(core.front), bound, None)
 
     from keepwhile.gateway.zeromq.curve import Curve
 
-    return await serve_stream(core, lambda: NativeConnection(core, Curve(keys)), bound, None)
+    return await serve_stream(core, lambda: NativeConnection(core.front, Curve(keys)), bound, None)
 
 
 def keep_on_loopback(settings: Settings, bound: socket.socket) -> socket.socket:

@@ -13,13 +13,14 @@ from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.client.ledger import Ledger
 from keepwhile.client.messages import Inbox
 from keepwhile.gateway.core.message import Message
-from keepwhile.gateway.zeromq import content, zmtp
+from keepwhile.gateway.core.output import Output
+from keepwhile.gateway.zeromq import content, wire
 from tests.gateway.zeromq.plain import GREETING, READY
 
 
 def read_all(chunks):
-    written, messages, rest = [], [], b""
-    stream = zmtp.Stream(zmtp.Null(), written.append, 1000)
+    output, messages, rest = Output(), [], b""
+    stream = wire.Stream(wire.Mechanism(), output, 1000)
     for chunk in chunks:
         rest += chunk
         while rest:
@@ -29,16 +30,16 @@ def read_all(chunks):
                 break
             messages += [] if message is None else [bytes(message)]
             rest = rest[end:]
-    return messages, written
+    return messages, output.take()
 
 
 @given(st.lists(st.binary(max_size=300), max_size=4), st.integers(1, 70))
 def test_splitting_the_input_anywhere_changes_nothing(messages, step):
-    ping = zmtp.frame(b"\x04PING\0\0context", zmtp.COMMAND)
-    data = GREETING + READY + ping + b"".join(map(zmtp.frame, messages))
+    ping = wire.frame(b"\x04PING\0\0context", wire.COMMAND)
+    data = GREETING + READY + ping + b"".join(map(wire.frame, messages))
     read, written = read_all(data[at : at + step] for at in range(0, len(data), step))
     assert read == messages
-    assert written[1:] == [b"\x04\x0c\x04PONGcontext"]
+    assert written.partition(b"ROUTER")[2] == b"\x04\x0c\x04PONGcontext"
 
 
 values = st.recursive(

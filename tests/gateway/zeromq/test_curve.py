@@ -12,7 +12,8 @@ import zmq
 from keepwhile.actors.host.settings import Settings, StartupError
 from keepwhile.actors.link import curve
 from keepwhile.client import Client, Code, ConnectionLost, KeyPair, Refused
-from keepwhile.gateway.zeromq import zmtp
+from keepwhile.gateway.core.output import Output
+from keepwhile.gateway.zeromq import wire
 from keepwhile.gateway.zeromq.curve import Curve
 from keepwhile.gateway.zeromq.listener import keep_on_loopback
 from keepwhile.testing import Broker
@@ -81,9 +82,11 @@ def test_a_replayed_or_altered_frame_is_refused(altered, cause):
     ):
         peer.settimeout(PATIENCE_SECONDS)
         dealer.socket.send(b"secret words")
-        stream, data, message = zmtp.Stream(Curve(SERVER_KEYS), peer.sendall, 1000), b"", None
+        output = Output()
+        stream, data, message = wire.Stream(Curve(SERVER_KEYS), output, 1000), b"", None
         stream.greet()
         while message is None:
+            peer.sendall(output.take())
             data += peer.recv(1)
             sealed = data
             message, end = stream.read(data, 0)

@@ -1,4 +1,4 @@
-"""Between the wire's columns and the core's, with no work per message where it can be avoided."""
+"""Publishing: from the request's columns to the core's, and the client's credit."""
 
 from msgspec.structs import replace
 
@@ -9,18 +9,62 @@ from keepwhile.actors.model.messages import (
     Facts,
     Messages,
     make_route,
-    split_route,
 )
 from keepwhile.actors.model.policy import TTL_MS_MAX
 from keepwhile.actors.model.vocabulary import Code, Encoding, Refused
-from keepwhile.gateway.core import encodings
-from keepwhile.gateway.core.consumer import Delivery
-from keepwhile.gateway.core.publisher import Problem, Receipt
+from keepwhile.gateway.core.publisher import Receipt
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.zeromq import content
+from keepwhile.gateway.zeromq.envelopes import Replies
+from keepwhile.gateway.zeromq.errors import problems
+
+CREDIT_BYTES = 4 * 1024 * 1024
 
 
-def published(request: native.Publish, session: Session) -> Messages:
+class Publishing:
+    """Every publish gets one answer, and uses credit until then.
+
+    So a client whose confirms are held back can still be read, within a bound.
+    """
+
+    def __init__(self, session: Session, replies: Replies) -> None:
+        self._session = session
+        self._replies = replies
+        self._publisher = session.publisher(self._confirm)
+        self._unconfirmed_bytes = 0
+
+    def publish(self, request: native.Publish | native.Replicate, frame_bytes: int) -> None:
+        """Raises `Refused` only for what ends the connection."""
+        if self._unconfirmed_bytes >= CREDIT_BYTES:
+            text = f"a publish came without credit: {CREDIT_BYTES} bytes were unconfirmed"
+            raise Refused(Code.LIMIT, text)
+        session, cost = self._session, frame_bytes + native.PUBLISH_COST_BYTES
+        self._unconfirmed_bytes += cost
+        try:
+            if isinstance(request, native.Publish):
+                self._publisher.publish(_published(request, session), (request.n, cost))
+            else:
+                check_may_replicate(session)
+                session.rights.check("write", "queue", request.queue)
+                topic, _ = session.topology.find_queue(request.queue)
+                self._publisher.publish_to(topic, _replicated(request, session), (request.n, cost))
+        except Refused as error:
+            self._unconfirmed_bytes -= cost
+            self._replies.refuse(request.n, error)
+
+    def _confirm(self, receipt: Receipt) -> None:
+        number, cost = receipt.token
+        self._unconfirmed_bytes -= cost
+        self._replies.answer(number, problems(receipt))
+
+
+def check_may_replicate(session: Session) -> None:
+    if not session.has_tag("administrator"):
+        text = f"replicate needs the administrator tag, which user '{session.user}' lacks"
+        raise Refused(Code.ACCESS_REFUSED, text)
+
+
+def _published(request: native.Publish, session: Session) -> Messages:
     count = _check_bodies(request.bodies, session)
     _check_length("routing_keys", len(request.routing_keys), count, 1)
     _check_length("properties", len(request.properties), count, 0)
@@ -44,7 +88,7 @@ def published(request: native.Publish, session: Session) -> Messages:
     return Messages(Encoding.NATIVE, request.persistent, routes, properties, request.bodies, facts)
 
 
-def replicated(request: native.Replicate, session: Session) -> Messages:
+def _replicated(request: native.Replicate, session: Session) -> Messages:
     """Properties are taken on trust: their own cluster validated them on entry."""
     count = _check_bodies(request.bodies, session)
     _check_length("routes", len(request.routes), count, 1)
@@ -57,14 +101,14 @@ def replicated(request: native.Replicate, session: Session) -> Messages:
     facts: list[Facts | None] = [bare] * count
     if request.facts is not None:
         _check_length("facts", len(request.facts), count, count)
-        facts = [_adopt(each, request.origin) if each else bare for each in request.facts]
+        facts = [_with_origin(each, request.origin) if each else bare for each in request.facts]
     routes = request.routes * (count // len(request.routes))
     return Messages(
         request.encoding, request.persistent, routes, request.properties, request.bodies, facts
     )
 
 
-def _adopt(facts: Facts, origin: str) -> Facts:
+def _with_origin(facts: Facts, origin: str) -> Facts:
     if not (
         0 <= facts.priority <= 255
         and 0 <= (facts.ttl_ms or 0) <= TTL_MS_MAX
@@ -86,43 +130,3 @@ def _check_bodies(bodies: list[bytes], session: Session) -> int:
 def _check_length(column: str, length: int, count: int, short: int) -> None:
     if length not in (count, short):
         raise Refused(Code.INVALID, f"'{column}' has {length} items for {count} bodies")
-
-
-def problems(receipt: Receipt) -> list[native.Problem]:
-    """Messages that fared alike share one item."""
-    alike: dict[object, native.Problem] = {}
-    duplicates = set(receipt.duplicates)
-    for index in sorted(receipt.problems.keys() | duplicates):
-        each = receipt.problems.get(index) or Problem()
-        error = each.error
-        fate = (each.unroutable, index in duplicates, *each.rejections, error and error.text)
-        if fate not in alike:
-            refusals = [native.Refusal(*rejection) for rejection in each.rejections]
-            fault = native.Fault.of(error) if error else None
-            alike[fate] = native.Problem([], each.unroutable, index in duplicates, refusals, fault)
-        alike[fate].indexes.append(index)
-    return list(alike.values())
-
-
-def run_of(delivery: Delivery) -> native.Run:
-    messages = delivery.messages
-    routes, properties, bodies = messages.routes, messages.properties, messages.bodies
-    if messages.encoding is not Encoding.NATIVE or (
-        messages.facts and any(f and (f.deaths or f.annotations) for f in messages.facts)
-    ):
-        pairs = [content.encode(encodings.neutral(messages, at)) for at in range(len(routes))]
-        properties, bodies = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    if routes.count(routes[0]) == len(routes):
-        routes = routes[:1]
-    names = list(map(split_route, routes))
-    return native.Run(
-        delivery.position,
-        delivery.time_ms,
-        messages.persistent,
-        delivery.redelivered,
-        delivery.returns,
-        [exchange.decode(errors="replace") for exchange, _ in names],
-        [key.decode(errors="replace") for _, key in names],
-        properties if any(properties) else [],
-        bodies,
-    )

@@ -1,19 +1,18 @@
-"""The requests that change or read what the broker holds, one at a time."""
+"""The requests that declare, delete or inspect queues, exchanges and subscriptions."""
 
 from typing import Any
 
 from keepwhile.actors.link import commands
 from keepwhile.actors.model import native
 from keepwhile.actors.model.vocabulary import DEFAULT_SUBSCRIPTION
-from keepwhile.gateway.core.consumer import Delivery
 from keepwhile.gateway.core.readers import parse_start
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.topology import QueueInfo
-from keepwhile.gateway.zeromq.columns import run_of
+from keepwhile.gateway.zeromq.consuming import run_of
 from keepwhile.gateway.zeromq.content import check_value
 
 
-async def perform(session: Session, request: native.Request[Any]) -> Any:
+async def manage(session: Session, request: native.Request[Any]) -> Any:
     topology = session.topology
     check_value(getattr(request, "arguments", None), "arguments")
     match request:
@@ -55,7 +54,7 @@ async def perform(session: Session, request: native.Request[Any]) -> Any:
         case native.Sync():
             await session.sync()
         case _:
-            return await _perform_on_log(session, request)
+            return await _manage_log(session, request)
     return None
 
 
@@ -64,14 +63,13 @@ def _queue_info(info: QueueInfo) -> native.QueueInfo:
     return native.QueueInfo(queue.name, queue.type, info.created, info.messages, info.consumers)
 
 
-async def _perform_on_log(session: Session, request: native.Request[Any]) -> Any:
+async def _manage_log(session: Session, request: native.Request[Any]) -> Any:
     assert isinstance(
         request, native.Subscribe | native.Unsubscribe | native.Seek | native.Skip | native.Peek
     )
     session.rights.check("read", "queue", request.queue)
     topic, queue = session.topology.find_queue(request.queue)
-    session.core.flush_acks()
-    ask = session.core.ask_patiently
+    ask = session.ask_patiently
     match request:
         case native.Subscribe():
             start = parse_start(request.start)
@@ -89,7 +87,5 @@ async def _perform_on_log(session: Session, request: native.Request[Any]) -> Any
     subscription = request.subscription
     if subscription is None and place is None and queue.type in ("classic", "quorum"):
         subscription = DEFAULT_SUBSCRIPTION
-    return [
-        run_of(Delivery(run.position, run.batch.unpack(), run.time_ms, False, 0, False))
-        for run in await ask(commands.Peek(topic, subscription, place, request.count))
-    ]
+    runs = await ask(commands.Peek(topic, subscription, place, request.count))
+    return [run_of(run.batch.unpack(), run.position, run.time_ms) for run in runs]
