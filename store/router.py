@@ -9,8 +9,7 @@ from typing import cast
 import zmq
 
 from keepwhile.actors.link import curve
-from keepwhile.actors.link.dialer import PROBE
-from keepwhile.actors.link.frames import Buffer
+from keepwhile.actors.link.frames import SIGN_OF_LIFE, Buffer
 from keepwhile.actors.link.pieces import PIECE_BYTES, Joiner, cut
 from keepwhile.actors.link.sockets import Monitor, open_socket, readable, receive_parts, send_parts
 
@@ -111,7 +110,7 @@ class Router:
             self._probe_at.pop()
             readable(self._socket)  # This lets the socket hear from its I/O thread.
             for address in self._connections:
-                self.send(address, PROBE)
+                self.send(address, SIGN_OF_LIFE)
 
     def send(self, address: Hashable, parts: Sequence[Buffer]) -> None:
         """Never blocks. If the connection has ended, `receive` reports that."""

@@ -5,12 +5,9 @@ from collections.abc import Callable, Sequence
 import zmq
 
 from keepwhile.actors.link import curve
-from keepwhile.actors.link.frames import Buffer
+from keepwhile.actors.link.frames import SIGN_OF_LIFE, Buffer
 from keepwhile.actors.link.pieces import Joiner, cut
 from keepwhile.actors.link.sockets import Dealer, open_socket
-
-# A store sends this message to learn whether a connection still exists.
-PROBE: list[Buffer] = [b""]
 
 _RECONNECT_MS = 25
 
@@ -45,10 +42,8 @@ class Dialer:
             self._dealer.send(message)
 
     def _receive(self, message: list[Buffer]) -> None:
-        if len(message) == 1 and not message[0]:
-            return
-        if parts := self._joiner.add(message) if self._joiner else message:
-            self._on_message(parts)
+        parts = self._joiner.add(message) if self._joiner else message
+        self._on_message(parts or SIGN_OF_LIFE)
 
     def _on_event(self, event: int) -> None:
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:

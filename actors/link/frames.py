@@ -16,6 +16,8 @@ PING_SECONDS = 0.25
 LEASE_SECONDS = 2.0
 
 Buffer = bytes | memoryview
+# This message says only that a connection works. It is not numbered.
+SIGN_OF_LIFE: list[Buffer] = [b""]
 
 
 class _Tagged(Struct, array_like=True, omit_defaults=True, tag=True, gc=False):

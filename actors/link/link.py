@@ -28,10 +28,7 @@ R = TypeVar("R")
 # Gets the command's result, or a `Refused`.
 Callback = Callable[[Any], None]
 
-_PATIENCE_SECONDS_MIN: Final = 5.0
-_PATIENCE_SECONDS_MAX: Final = 80.0
-# A frame shows no sign of life until all of it has crossed, which may be this slow.
-_BYTES_PER_SECOND_MIN: Final = 256 * 1024
+_REDIAL_SECONDS: Final = 5.0
 
 
 class Wire(Protocol):
@@ -129,7 +126,6 @@ class Link:
         self._lease_until = self._dialled_at = self._pinged_at = 0.0
         self._ticked_at = self._loop.time()
         self._waited_seconds = 0.0  # The silence on the present connection.
-        self._patience_seconds = _PATIENCE_SECONDS_MIN
         self.redial()
         self._timer = self._loop.call_later(frames.PING_SECONDS, self._tick)
 
@@ -226,10 +222,7 @@ class Link:
         self._ticked_at = now
         self.silent_seconds += awake_seconds
         self._waited_seconds += awake_seconds
-        if self._waited_seconds > _PATIENCE_SECONDS_MIN and self._has_waited_enough():
-            if self.attached:
-                # A large frame may have been on its way to us, and would be cut off every time.
-                self._patience_seconds = min(2 * self._patience_seconds, _PATIENCE_SECONDS_MAX)
+        if self._waited_seconds > _REDIAL_SECONDS:
             self.redial()
         elif not self.attached:
             # The first may have gone to a store that died. A store ignores repeats.
@@ -238,13 +231,11 @@ class Link:
             self._ping_due = True
             self.flush()
 
-    def _has_waited_enough(self) -> bool:
-        if not self.attached:
-            return True
-        size = sum([len(part) for each in self._unanswered.values() for part in each.parts])
-        return self._waited_seconds > self._patience_seconds + size / _BYTES_PER_SECOND_MIN
-
     def _on_message(self, parts: list[Buffer]) -> None:
+        if len(parts) == 1 and not parts[0]:
+            # It is a sign of life: a long frame may be crossing a slow link.
+            self.silent_seconds = self._waited_seconds = 0.0
+            return
         try:
             frame = self._codec.decode_down(parts) if parts else frames.Reset("the link ended")
         except msgspec.DecodeError as error:
@@ -300,8 +291,6 @@ class Link:
         now = self._loop.time()
         lapsed = now >= self._lease_until
         self._lease_until = pong + frames.LEASE_SECONDS
-        if now - self._dialled_at > 2 * _PATIENCE_SECONDS_MAX:
-            self._patience_seconds = _PATIENCE_SECONDS_MIN
         if lapsed and now < self._lease_until:
             self._user.on_leased(self)
 

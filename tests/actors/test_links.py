@@ -5,6 +5,7 @@ import os
 import socket
 import time
 from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import msgpack
 import psutil
@@ -19,12 +20,14 @@ from keepwhile.actors.host.settings import Settings
 from keepwhile.actors.link import frames
 from keepwhile.actors.link.curve import KeyPair
 from keepwhile.actors.link.dialer import Dialer
+from keepwhile.actors.link.link import Identity, Link
 from keepwhile.actors.link.pieces import PIECE_BYTES, Joiner, cut
 from keepwhile.actors.link.sockets import open_socket
 from keepwhile.actors.model.flags import FEATURE_FLAGS
 from keepwhile.client import Client
 from keepwhile.store.router import Router
 from keepwhile.testing import Broker
+from tests.system.simulation.world import VirtualLoop
 
 PATIENCE_SECONDS = 30
 KEYS = KeyPair(*(key.decode() for key in zmq.curve_keypair()))
@@ -50,6 +53,13 @@ def next_message(router):
             return message
         router.wait(deadline - time.monotonic())
     raise TimeoutError
+
+
+async def next_frame(received):
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        while (parts := await received.get()) == frames.SIGN_OF_LIFE:
+            pass
+    return parts
 
 
 def test_plain_pyzmq_peers_talk_to_every_process_of_a_default_broker():
@@ -96,11 +106,11 @@ def test_messages_of_every_size_cross_both_ways_and_then_the_end_is_reported(bou
                 address, parts = next_message(router)
                 assert parts == message
                 router.send(address, parts)
-                assert await asyncio.wait_for(received.get(), PATIENCE_SECONDS) == message
+                assert await next_frame(received) == message
             router.send(address, [b"last words"])
             router.close()
-            assert await asyncio.wait_for(received.get(), PATIENCE_SECONDS) == [b"last words"]
-            assert await asyncio.wait_for(received.get(), PATIENCE_SECONDS) == []
+            assert await next_frame(received) == [b"last words"]
+            assert await next_frame(received) == []
 
     asyncio.run(talk())
 
@@ -116,12 +126,44 @@ def test_the_store_learns_which_peer_is_lost_without_sending_anything(bound):
         addresses = {parts[0]: address for address, parts in map(next_message, [router] * 2)}
         leaving.close()
         assert next_message(router) == (addresses[b"leaving"], [])
-        router.send(addresses[b"staying"], [b"no probe comes before this"])
-        first = await asyncio.wait_for(heard.get(), PATIENCE_SECONDS)
-        assert first == [b"no probe comes before this"]
+        router.send(addresses[b"staying"], [b"still there"])
+        assert await next_frame(heard) == [b"still there"]
         staying.close()
 
     asyncio.run(talk())
+
+
+def test_each_piece_of_a_long_message_is_a_sign_of_life():
+    async def talk(router):
+        received = asyncio.Queue()
+        with closing(Dialer(router.endpoint, received.put_nowait, KEYS)) as dialer:
+            dialer.send([b"hello"])
+            router.send(next_message(router)[0], [bytes(3 * PIECE_BYTES)])
+            return [await asyncio.wait_for(received.get(), PATIENCE_SECONDS) for _ in range(4)]
+
+    with closing(Router("tcp://127.0.0.1:*", KEYS)) as router:
+        assert asyncio.run(talk(router)) == [*[frames.SIGN_OF_LIFE] * 3, [bytes(3 * PIECE_BYTES)]]
+
+
+def test_a_link_waits_for_as_long_as_there_are_signs_of_life():
+    dialled = []
+
+    def dial(on_message):
+        dialled.append(on_message)
+        return SimpleNamespace(send=lambda parts: None, close=lambda: None)
+
+    async def live():
+        link = Link(dial, SimpleNamespace(revision=0), Identity("gateway", "test", "1"))
+        for _ in range(60):
+            await asyncio.sleep(1)
+            dialled[0](frames.SIGN_OF_LIFE)
+        assert len(dialled) == 1
+        await asyncio.sleep(6)
+        assert len(dialled) == 2
+        link.close()
+
+    with closing(VirtualLoop()) as loop:
+        loop.run_until_complete(live())
 
 
 def test_a_peer_without_the_key_is_cut_off_when_it_announces_a_long_frame():

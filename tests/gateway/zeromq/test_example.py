@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.harness.launching import ROOT
+from tests.harness.support import ROOT
 
 # It runs where importing Keepwhile fails.
 WITHOUT_KEEPWHILE = """

@@ -1,12 +1,20 @@
 """The protocol as its page describes it, spoken with plain pyzmq and msgpack."""
 
 import itertools
+import socket
 
 import msgpack
 import pika
 import pytest
 
-from tests.gateway.zeromq.plain import GREETING, READY, Dealer, frame, until_closed
+from tests.gateway.zeromq.plain import (
+    GREETING,
+    PATIENCE_SECONDS,
+    READY,
+    Dealer,
+    frame,
+    until_closed,
+)
 from tests.harness.support import eventually, unique
 
 HELLO = frame(msgpack.packb({"op": "hello", "n": 1, "version": 1}))
@@ -290,3 +298,19 @@ def test_no_odd_value_is_a_fault_of_the_broker(broker, vhost):
                 answer = dealer.answer()
                 assert answer.get("error", {}).get("code") != "internal", (op, fields)
         assert broker.http("GET", f"/api/topics/{vhost}/log").json["state"] == "ACTIVE"
+
+
+def test_zmtp_pings_are_answered_while_the_store_is_away(make_broker):
+    broker = make_broker()
+    with socket.create_connection(("127.0.0.1", broker.zmq_port), PATIENCE_SECONDS) as client:
+        client.sendall(GREETING + READY + HELLO)
+        received = b""
+        while b"credit_bytes" not in received:
+            received += client.recv(4096)
+        broker.kill("store")
+        declare = frame(msgpack.packb({"op": "declare_queue", "n": 2, "queue": "waits"}))
+        client.sendall(declare + b"\x04\x07\x04PING\0\0")
+        while b"\x04PONG" not in received:
+            data = client.recv(4096)
+            assert data
+            received += data
