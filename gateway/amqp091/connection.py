@@ -164,14 +164,12 @@ class Amqp091Connection(Connection):
         if self.transport.is_closing():
             self.close()
             return
-        successor: Connection = Amqp10Connection(self.core)
+        successor = self.core.transport(Amqp10Connection(self.core.front))
         self._set_reading(True)
         self.closed = self.busy = True
         del self.core.connections[self]
         self.transport.set_protocol(successor)
         successor.connection_made(self.transport)
-        if not successor.closed:
-            successor.next_tick = successor._deadline = self._deadline
         successor.data_received(data)
 
     def _parse_frames(self, data: bytes, at: int) -> int:

@@ -1,6 +1,6 @@
 """From an attach to a link: addresses, dynamic nodes, filters and link properties."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.amqp10.composites import (
@@ -14,19 +14,17 @@ from keepwhile.gateway.amqp10.composites import (
     Target,
     names_in,
 )
+from keepwhile.gateway.amqp10.consuming import ConsumerLink
 from keepwhile.gateway.amqp10.errors import error_of
-from keepwhile.gateway.amqp10.incoming import IncomingLink, PublisherLink
-from keepwhile.gateway.amqp10.link import Link
+from keepwhile.gateway.amqp10.link import Channel, Link
 from keepwhile.gateway.amqp10.management import ReplyLink, RequestLink
-from keepwhile.gateway.amqp10.outgoing import ConsumerLink
+from keepwhile.gateway.amqp10.publishing import PublisherLink
 from keepwhile.gateway.amqp10.values import Described, Symbol, plain, symbols
 from keepwhile.gateway.core import addresses
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.topology import generated_name
 
-if TYPE_CHECKING:
-    from keepwhile.gateway.amqp10.session import Channel
-
+_MANAGEMENT = "/management"
 _VOLATILE = "rabbitmq:volatile-queue"
 _DYNAMIC_CAPABILITIES = (_VOLATILE, "temporary-queue")
 _DELETE_ON_CLOSE = (0x2B, "amqp:delete-on-close:list")
@@ -52,57 +50,53 @@ _OUTCOMES = symbols(
 )
 
 
-async def attach_link(channel: "Channel", attach: Attach) -> None:
+async def attach_link(channel: Channel, attach: Attach, pairs: dict[str, ReplyLink]) -> Link:
     """Answers an attach. A refusal is an attach without our terminus, and then a detach."""
-    client_receives = attach.role == RECEIVER
-    answer = Attach(attach.name, attach.handle, SENDER if client_receives else RECEIVER)
-    if client_receives:
-        mode = SETTLED if attach.snd_settle_mode == SETTLED else UNSETTLED
-        target = attach.target if isinstance(attach.target, Target) else None
+    answer = Attach(attach.name, attach.handle, not attach.role)
+    if answer.role == SENDER:
         answer = answer._replace(
-            snd_settle_mode=mode,
+            snd_settle_mode=SETTLED if attach.snd_settle_mode == SETTLED else UNSETTLED,
             rcv_settle_mode=attach.rcv_settle_mode,
-            target=target,
+            target=attach.target if isinstance(attach.target, Target) else None,
             initial_delivery_count=0,
         )
     else:
         answer = answer._replace(
             snd_settle_mode=attach.snd_settle_mode,
             source=attach.source,
-            max_message_size=channel.session.core.settings.message_bytes_max,
+            max_message_size=channel.session.settings.message_bytes_max,
         )
-    stand_in = channel.links[attach.handle] = Link(channel, attach)
+    # It owns any temporary queue until the real link does, and takes that one's place on a refusal.
+    stand_in = Link(channel, attach)
     try:
         if attach.unsettled:
             raise Refused(Code.NOT_IMPLEMENTED, "links cannot be resumed")
-        await (_attach_source if client_receives else _attach_target)(stand_in, attach, answer)
+        make_link = _attach_source if attach.role == RECEIVER else _attach_target
+        link, answer = await make_link(stand_in, attach, answer, pairs)
     except Refused as refused:
-        channel.links[attach.handle] = stand_in
         channel.send(answer)
         stand_in.fail(error_of(refused))
-
-
-def _install(link: Link, stand_in: Link, answer: Attach) -> None:
+        return stand_in
     link.temporary_queue = stand_in.temporary_queue
-    link.channel.links[link.handle] = link
-    try:
-        link.channel.send(answer)
-    except Refused as refused:
-        link.channel.connection.close_with(refused)
+    channel.send(answer)
+    link.start()
+    return link
 
 
 def _paired(answer: Attach) -> Attach:
     return answer._replace(properties={Symbol("paired"): True})
 
 
-async def _attach_target(stand_in: Link, attach: Attach, answer: Attach) -> None:
+async def _attach_target(
+    stand_in: Link, attach: Attach, answer: Attach, pairs: dict[str, ReplyLink]
+) -> tuple[Link, Attach]:
     channel, session = stand_in.channel, stand_in.session
     if isinstance(attach.target, Coordinator):
         raise Refused(Code.NOT_IMPLEMENTED, "transactions are not supported over AMQP 1.0")
     target = attach.target or Target()
-    link: IncomingLink
-    if target.address == "/management":
-        link, answer = RequestLink(channel, attach), _paired(answer)
+    link: Link
+    if target.address == _MANAGEMENT:
+        link, answer = RequestLink(channel, attach, pairs), _paired(answer)
     else:
         if target.dynamic:
             target = target._replace(address=await _dynamic_node(stand_in, target))
@@ -111,20 +105,20 @@ async def _attach_target(stand_in: Link, attach: Attach, answer: Attach) -> None
             session.routes.check_exchange(address.exchange)
             if address.queue is not None:
                 await _ensure_queue(session, address, target)
-                session.core.replica.topic(session.vhost, address.queue)
+                session.topology.require_queue(address.queue)
         link = PublisherLink(channel, attach, address)
     ours = Target(target.address, target.durable, dynamic=target.dynamic)
-    _install(link, stand_in, answer._replace(target=ours._replace(**_node_facts(target))))
-    channel.write(link.more_credit())
+    return link, answer._replace(target=ours._replace(**_node_facts(target)))
 
 
-async def _attach_source(stand_in: Link, attach: Attach, answer: Attach) -> None:
+async def _attach_source(
+    stand_in: Link, attach: Attach, answer: Attach, pairs: dict[str, ReplyLink]
+) -> tuple[Link, Attach]:
     channel, session = stand_in.channel, stand_in.session
     source = attach.source or Source()
-    if source.address == "/management":
+    if source.address == _MANAGEMENT:
         answer = _paired(answer)._replace(source=Source(source.address), snd_settle_mode=SETTLED)
-        _install(ReplyLink(channel, attach), stand_in, answer)
-        return
+        return ReplyLink(channel, attach, pairs), answer
     arguments, filters = _consumer_arguments(attach, source)
     if source.dynamic:
         source = source._replace(address=await _dynamic_node(stand_in, source))
@@ -132,7 +126,7 @@ async def _attach_source(stand_in: Link, attach: Attach, answer: Attach) -> None
         raise Refused(Code.INVALID, "the source has no address")
     queue = await _source_queue(stand_in, addresses.parse_terminus(source.address), source)
     link = ConsumerLink(channel, attach)
-    consumer = await session.consume(queue, link, arguments=arguments, credit=0)
+    consumer = link.consumer = await session.consume(queue, link, arguments=arguments, credit=0)
     mode = "move" if consumer.reader.subscription else "copy"
     if source.distribution_mode == "copy" != mode:
         consumer.close()
@@ -146,9 +140,7 @@ async def _attach_source(stand_in: Link, attach: Attach, answer: Attach) -> None
         default_outcome=link.default_outcome,
         outcomes=_OUTCOMES,
     )
-    link.consumer = consumer
-    _install(link, stand_in, answer._replace(source=ours._replace(**_node_facts(source))))
-    link.start()
+    return link, answer._replace(source=ours._replace(**_node_facts(source)))
 
 
 def _node_facts(terminus: Source | Target) -> dict[str, Any]:
@@ -180,7 +172,7 @@ async def _ensure_queue(
     session: Session, address: addresses.Address, terminus: Source | Target
 ) -> None:
     name = address.queue or ""
-    if address.declares and not session.core.replica.id_at("topic", session.vhost, name):
+    if address.declares and not session.topology.queue_id(name):
         await session.topology.declare_queue(name, durable=bool(terminus.durable))
 
 

@@ -1,348 +1,345 @@
-"""AMQP 1.0's type system (part 1 of the specification), for all that is not on a hot path."""
+"""AMQP's type system (part 1 of the specification): values from and to bytes.
 
-import struct
-from collections.abc import Callable, Iterator
-from datetime import datetime
-from decimal import Decimal
+A value is a constructor byte, whose high half says what follows it:
+
+    00        a descriptor, and the value that it describes
+    4x        nothing: null, true, false, zero, the empty list
+    5x to 9x  1, 2, 4, 8 or 16 bytes: numbers, timestamps, UUIDs
+    Ax, Bx    size | bytes                              binaries, strings and symbols
+    Cx, Dx    size | count | values                     lists and maps
+    Ex, Fx    size | count | constructor | contents     arrays
+
+A size or count takes one byte in the first of each pair of rows, and four in the second.
+
+The functions named `*_at` take the position of a value that a `Reader` has checked.
+"""
+
+# Compiled by mypyc.
+
+from struct import Struct
 from types import NoneType
-from typing import Any
+from typing import Any, Final
 from uuid import UUID
 
+from librt.strings import BytesWriter, read_i64_be, read_u32_be, write_i64_be, write_u32_be
+from mypy_extensions import i64, u8, u32
+
 from keepwhile.actors.model.vocabulary import Code, Refused
-from keepwhile.gateway.amqp10.values import (
-    Array,
-    Byte,
-    Char,
-    Decimal32,
-    Decimal64,
-    Decimal128,
-    Described,
-    Encoded,
-    Float,
-    Int,
-    Short,
-    Symbol,
-    Timestamp,
-    UByte,
-    UInt,
-    ULong,
-    UShort,
-)
-from keepwhile.gateway.core.message import NESTING_MAX
+from keepwhile.gateway.amqp10 import values
+from keepwhile.gateway.amqp10.values import Array, Described, Encoded, Symbol
 
-ELEMENTS_MAX = 250_000
-# An array's items can take no bytes at all, so the count is also tied to the size.
-_ELEMENTS_BEYOND_BYTES_MAX = 1024
+UINT_MAX: Final = 0xFFFFFFFF
 
-# By the high half of a constructor: a fixed value's bytes, or those of the size that follows.
-_WIDTHS = (0, 0, 0, 0, 0, 1, 2, 4, 8, 16, 1, 4, 1, 4, 1, 4)
-_CONSTANTS = {0x40: None, 0x41: True, 0x42: False, 0x43: UInt(0), 0x44: ULong(0)}
-_NUMBERS: dict[int, tuple[type, struct.Struct]] = {
-    code: (kind, struct.Struct(">" + layout))
-    for code, kind, layout in (
-        (0x52, UInt, "B"),
-        (0x53, ULong, "B"),
-        (0x54, Int, "b"),
-        (0x55, int, "b"),
-        (0x50, UByte, "B"),
-        (0x51, Byte, "b"),
-        (0x60, UShort, "H"),
-        (0x61, Short, "h"),
-        (0x70, UInt, "I"),
-        (0x71, Int, "i"),
-        (0x72, Float, "f"),
-        (0x80, ULong, "Q"),
-        (0x81, int, "q"),
-        (0x82, float, "d"),
-        (0x83, Timestamp, "q"),
-    )
+NULL: Final = 0x40
+TRUE: Final = 0x41
+FALSE: Final = 0x42
+EMPTY_LIST: Final = 0x45
+UINT: Final = 0x70
+BINARY: Final = 0xA0
+STRING: Final = 0xA1
+SYMBOL: Final = 0xA3
+LIST: Final = 0xD0
+MAP: Final = 0xD1
+
+# The constructors that a field of each kind may have. Clients mix up strings and symbols.
+BINARIES: Final = b"\xa0\xb0"
+STRINGS: Final = b"\xa1\xb1"
+TEXTS: Final = b"\xa1\xb1\xa3\xb3"
+ULONGS: Final = b"\x44\x53\x80"
+LISTS: Final = b"\x45\xc0\xd0"
+MAPS: Final = b"\xc1\xd1"
+BOOLEANS: Final = b"\x41\x42\x56"
+INTEGERS: Final = b"\x70\x52\x43\x50\x51\x54\x55\x60\x61\x71\x81\x83" + ULONGS + BOOLEANS
+_SIGNED: Final = b"\x51\x54\x55\x61\x71"
+
+# Each type's constructors. The last can hold any value of the type.
+_CONSTRUCTORS: Final[dict[type, bytes]] = {
+    NoneType: b"\x40",
+    bool: BOOLEANS,
+    values.UByte: b"\x50",
+    values.UShort: b"\x60",
+    values.UInt: b"\x43\x52\x70",
+    values.ULong: ULONGS,
+    values.Byte: b"\x51",
+    values.Short: b"\x61",
+    values.Int: b"\x54\x71",
+    int: b"\x55\x81",
+    values.Timestamp: b"\x83",
+    values.Float: b"\x72",
+    float: b"\x82",
+    values.Decimal32: b"\x74",
+    values.Decimal64: b"\x84",
+    values.Decimal128: b"\x94",
+    values.Char: b"\x73",
+    UUID: b"\x98",
+    bytes: BINARIES,
+    str: STRINGS,
+    Symbol: b"\xa3\xb3",
+    list: LISTS,
+    dict: MAPS,
+    Array: b"\xe0\xf0",
 }
-
-
-def _boolean(raw: bytes) -> bool:
-    if raw[0] > 1:
-        raise ValueError("a boolean is neither 0 nor 1")
-    return raw[0] == 1
-
-
-def _char(raw: bytes) -> Char:
-    return Char(raw.decode("utf-32-be"))
-
-
-def _symbol(raw: bytes) -> Symbol:
-    return Symbol(raw, "ascii")
-
-
-_SCALARS: dict[int, tuple[type, Callable[[bytes], Any]]] = {
-    0xA0: (bytes, bytes),
-    0xA1: (str, bytes.decode),
-    0xA3: (Symbol, _symbol),
-    0xB0: (bytes, bytes),
-    0xB1: (str, bytes.decode),
-    0xB3: (Symbol, _symbol),
-    0x56: (bool, _boolean),
-    0x73: (Char, _char),
-    0x74: (Decimal32, Decimal32),
-    0x84: (Decimal64, Decimal64),
-    0x94: (Decimal128, Decimal128),
-    0x98: (UUID, lambda raw: UUID(bytes=raw)),
+_TYPES: Final[dict[int, Any]] = {
+    code: kind for kind, codes in _CONSTRUCTORS.items() for code in codes
 }
-_KINDS: dict[int, type] = {
-    **{code: type(value) for code, value in _CONSTANTS.items()},
-    **{code: entry[0] for code, entry in (*_NUMBERS.items(), *_SCALARS.items())},
-    0x45: list,
-    0xC0: list,
-    0xC1: dict,
-    0xE0: Array,
-    0xD0: list,
-    0xD1: dict,
-    0xF0: Array,
-}
-# The constructor that can hold any value of a type: the last that `_KINDS` has for it.
-_WIDEST = {kind: code for code, kind in _KINDS.items()}
-_ZERO = {UInt: b"\x43", ULong: b"\x44"}
-_SMALL = {
-    UInt: (0x52, 0, 255),
-    ULong: (0x53, 0, 255),
-    Int: (0x54, -128, 127),
-    int: (0x55, -128, 127),
-}
+_FLOATS: Final = {0x72: Struct(">f"), 0x82: Struct(">d")}
+# By constructor: the bytes of a fixed value, or else those of the size.
+UNKNOWN: Final = 255
+_ROW_WIDTHS: Final = b"\0\0\0\0\0\1\2\4\x08\x10\1\4\1\4\1\4"
+WIDTHS: Final = bytes([_ROW_WIDTHS[n >> 4] if n in _TYPES else UNKNOWN for n in range(256)])
 
 
 def malformed(text: str) -> Refused:
     return Refused(Code.MALFORMED, text)
 
 
-class Decoder:
-    """Reads values from `data[at:end]`, all within one budget of elements."""
-
-    __slots__ = ("_budget", "at", "data", "end")
-
-    def __init__(self, data: bytes, at: int = 0, end: int | None = None) -> None:
-        self.data = data
-        self.at = at
-        self.end = len(data) if end is None else end
-        self._budget = min(ELEMENTS_MAX, self.end - at + _ELEMENTS_BEYOND_BYTES_MAX)
-
-    def read(self, depth: int = 0) -> Any:
-        at = self.at
-        if at >= self.end:
-            raise malformed("a value is cut short")
-        self.at = at + 1
-        code = self.data[at]
-        if code:
-            return self._content(code, depth)
-        self.spend(1, depth)
-        return Described(self.read(depth + 1), self.read(depth + 1))
-
-    def spend(self, elements: int, depth: int = 0) -> None:
-        self._budget -= elements
-        if self._budget < 0:
-            raise malformed(f"too many elements: more than {ELEMENTS_MAX}, or than the size allows")
-        if depth > NESTING_MAX:
-            raise malformed(f"values are nested more than {NESTING_MAX} deep")
-
-    def _take(self, count: int) -> bytes:
-        at = self.at
-        self.at = end = at + count
-        if end > self.end:
-            raise malformed("a value is cut short")
-        return self.data[at:end]
-
-    def _content(self, code: int, depth: int) -> Any:
-        if code in _CONSTANTS:
-            return _CONSTANTS[code]
-        raw = self._take(_WIDTHS[code >> 4])
-        if number := _NUMBERS.get(code):
-            return number[0](number[1].unpack(raw)[0])
-        if scalar := _SCALARS.get(code):
-            try:
-                return scalar[1](self._take(int.from_bytes(raw)) if code >= 0xA0 else raw)
-            except ValueError as error:
-                raise malformed(f"invalid {scalar[0].__name__.lower()}: {error}") from None
-        if code == 0x45:
-            return []
-        if code not in _KINDS:
-            raise malformed(f"unknown type constructor {code:#04x}")
-        return self._compound(_KINDS[code], int.from_bytes(raw), len(raw), depth + 1)
-
-    def _compound(self, kind: type, size: int, width: int, depth: int) -> Any:
-        outer_end, end = self.end, self.at + size
-        if end > outer_end:
-            raise malformed("a value is cut short")
-        self.end = end
-        count = int.from_bytes(self._take(width))
-        self.spend(count, depth)
-        value: Any
-        if kind is list:
-            value = [self.read(depth) for _ in range(count)]
-        else:
-            value = self._map(count, depth) if kind is dict else self._array(count, depth)
-        if self.at != end:
-            raise malformed(f"the size of a {kind.__name__.lower()} does not match its items")
-        self.end = outer_end
-        return value
-
-    def _map(self, count: int, depth: int) -> dict[Any, Any]:
-        if count & 1:
-            raise malformed("a map has a key without a value")
-        entries = {}
-        for _ in range(count // 2):
-            key_at = self.at
-            key = self.read(depth)
-            if isinstance(key, list | dict | Array | Described):
-                key = Encoded(self.data[key_at : self.at])
-            entries[key] = self.read(depth)
-        return entries
-
-    def _array(self, count: int, depth: int) -> Array:
-        if not count and self.at == self.end:
-            return Array(NoneType, [])  # Some clients give an empty array no constructor.
-        descriptors: list[Any] = []
-        while not (code := self._take(1)[0]):
-            self.spend(1, depth + len(descriptors))
-            descriptors.append(self.read(depth))
-        if code not in _KINDS:
-            raise malformed(f"unknown type constructor {code:#04x}")
-        items = [self._content(code, depth) for _ in range(count)]
-        return Array(_KINDS[code], items, tuple(descriptors))
+def read_size(data: bytes, at: i64, width: i64) -> i64:
+    if width == 1:
+        return data[at]
+    return int(read_u32_be(data, at))
 
 
-def decode(data: bytes) -> Any:
-    decoder = Decoder(data)
-    value = decoder.read()
-    if decoder.at != len(data):
-        raise malformed("bytes follow the value")
-    return value
+def content_at(data: bytes, at: i64) -> i64:
+    """Where the bytes of a binary or text start, or the first item of a list or map."""
+    code: i64 = data[at]
+    width: i64 = WIDTHS[code]
+    return at + 1 + (2 * width if code >= 0xC0 else width)
 
 
-# Finding one's way in bytes that a `Decoder` has accepted.
-
-
-def span(data: bytes, at: int) -> tuple[int, int]:
-    """Where the value at `at` has its content (after descriptor and size), and where it ends."""
-    while not (code := data[at]):
-        at = span(data, at + 1)[1]
-    content_at = at + 1 + _WIDTHS[code >> 4]
-    if code < 0xA0:
-        return at + 1, content_at
-    return content_at, content_at + int.from_bytes(data[at + 1 : content_at])
-
-
-def items_at(data: bytes, at: int) -> Iterator[tuple[int, int]]:
-    """Where each item of the list or map at `at` starts and ends. A null has none."""
+def end_at(data: bytes, at: i64) -> i64:
     while not data[at]:
-        at = span(data, at + 1)[1]
-    item_at, end = span(data, at)
-    item_at += _WIDTHS[data[at] >> 4]
-    while item_at < end:
-        item_end = span(data, item_at)[1]
-        yield item_at, item_end
-        item_at = item_end
+        at = end_at(data, at + 1)
+    return _end(data, data[at], at + 1)
 
 
-def entries_at(data: bytes, at: int) -> Iterator[tuple[bytes, int, int, int]]:
-    """For each entry of a map: its key's content, its start, its value's start, and its end."""
-    items = items_at(data, at)
-    for (key_at, value_at), (_, end) in zip(items, items, strict=True):
-        yield data[span(data, key_at)[0] : value_at], key_at, value_at, end
+def _end(data: bytes, code: i64, at: i64) -> i64:
+    width: i64 = WIDTHS[code]
+    return at + width + (read_size(data, at, width) if code >= BINARY else 0)
 
 
-# Encoding.
+def bytes_at(data: bytes, at: i64) -> bytes:
+    return data[content_at(data, at) : end_at(data, at)]
 
 
-def sized(code: int, content: bytes) -> bytes:
-    """Binary, a string or a symbol, by its short constructor."""
-    return size_prefix(code, len(content)) + content
+def text_at(data: bytes, at: i64) -> str | None:
+    return bytes_at(data, at).decode() if at else None
 
 
-def size_prefix(code: int, size: int) -> bytes:
-    return b"%c%c" % (code, size) if size < 256 else struct.pack(">BI", code + 0x10, size)
+def integer_at(data: bytes, at: i64) -> int:
+    return _integer(data, data[at], at + 1)
 
 
-def compound(code: int, count: int, content: bytes) -> bytes:
-    """A list, a map or an array, by its short constructor."""
-    if len(content) < 255 and count < 256:
-        return b"%c%c%c%b" % (code, len(content) + 1, count, content)
-    return struct.pack(">BII", code + 0x10, len(content) + 4, count) + content
+def _integer(data: bytes, code: i64, at: i64) -> int:
+    if code == UINT:
+        return int(read_u32_be(data, at))
+    if code < 0x50:
+        return 1 if code == TRUE else 0
+    if code in (0x81, 0x83):
+        return int(read_i64_be(data, at))
+    signed = int(code) in _SIGNED
+    if code < 0x60:
+        return data[at] - 256 if signed and data[at] > 127 else data[at]
+    return int.from_bytes(data[at : _end(data, code, at)], signed=signed)
+
+
+def plain_at(data: bytes, at: i64) -> Any:
+    """The value in the types that the neutral form has."""
+    code = data[at]
+    if code == NULL:
+        return None
+    if code in TEXTS:
+        return bytes_at(data, at).decode()
+    if code in BOOLEANS:
+        return integer_at(data, at) == 1
+    if code in INTEGERS and code != 0x83:
+        return integer_at(data, at)
+    return values.plain(value_at(data, at))
+
+
+def value_at(data: bytes, at: i64) -> Any:
+    """The value with its exact AMQP type."""
+    if data[at]:
+        return _value(data, data[at], at + 1)
+    return Described(value_at(data, at + 1), value_at(data, end_at(data, at + 1)))
+
+
+def _value(data: bytes, code: i64, at: i64) -> Any:
+    kind = _TYPES[code]
+    if int(code) in INTEGERS:
+        return kind(_integer(data, code, at))
+    if code < 0x50:
+        return kind()
+    width: i64 = WIDTHS[code]
+    end = _end(data, code, at)
+    if code >= 0xE0:
+        return _array(data, read_size(data, at + width, width), at + 2 * width, end)
+    if code >= 0xC0:
+        return (_list if kind is list else _map)(data, at + 2 * width, end)
+    raw = data[at + width if code >= BINARY else at : end]
+    if code in _FLOATS:
+        return kind(_FLOATS[code].unpack(raw)[0])
+    if kind is UUID:
+        return UUID(bytes=raw)
+    if issubclass(kind, str):
+        return kind(raw.decode("utf-32-be" if code == 0x73 else "utf-8"))
+    return kind(raw)
+
+
+def _list(data: bytes, at: i64, end: i64) -> Any:
+    items = []
+    while at < end:
+        items.append(value_at(data, at))
+        at = end_at(data, at)
+    return items
+
+
+def _map(data: bytes, at: i64, end: i64) -> Any:
+    entries = {}
+    while at < end:
+        item_at = end_at(data, at)
+        is_hashable = 0 < data[at] < 0xC0 and data[at] != EMPTY_LIST
+        key = value_at(data, at) if is_hashable else Encoded(data[at:item_at])
+        entries[key] = value_at(data, item_at)
+        at = end_at(data, item_at)
+    return entries
+
+
+def _array(data: bytes, count: i64, at: i64, end: i64) -> Array:
+    if at == end:
+        return Array(NoneType, [])
+    descriptors, items = [], []
+    while not data[at]:
+        descriptors.append(value_at(data, at + 1))
+        at = end_at(data, at + 1)
+    code: i64 = data[at]
+    at += 1
+    for _ in range(count):
+        items.append(_value(data, code, at))
+        at = _end(data, code, at)
+    return Array(_TYPES[code], items, tuple(descriptors))
+
+
+# Writing.
+
+
+def write_uint(out: BytesWriter, number: i64) -> None:
+    """Always takes five bytes, so that a frame's size is known beforehand."""
+    out.append(UINT)
+    write_u32_be(out, u32(number & UINT_MAX))
+
+
+def write_flag(out: BytesWriter, flag: bool) -> None:
+    out.append(TRUE if flag else FALSE)
+
+
+def write_descriptor(out: BytesWriter, code: i64) -> None:
+    out.append(0)
+    out.append(0x53)
+    out.append(code)
+
+
+def write_size(out: BytesWriter, code: i64, size: i64) -> None:
+    """Writes all of a BINARY, STRING or SYMBOL but its bytes."""
+    if size < 256:
+        out.append(code)
+        out.append(size)
+    else:
+        out.append(code + 0x10)
+        write_u32_be(out, u32(size))
+
+
+def write_text(out: BytesWriter, code: i64, text: str) -> None:
+    raw = text.encode("ascii" if code == SYMBOL else "utf-8", "replace")
+    write_size(out, code, len(raw))
+    out.write(raw)
+
+
+def begin_items(out: BytesWriter) -> i64:
+    """Leaves room for the size and count of a LIST or MAP, which `end_items` fills in."""
+    write_i64_be(out, 0)
+    return len(out)
+
+
+def end_items(out: BytesWriter, start: i64, count: i64) -> None:
+    size: i64 = len(out) - start + 4
+    both = size << 32 | count
+    for index in range(i64(8)):
+        out[start - 1 - index] = u8(both >> 8 * index & 0xFF)
+
+
+def write_value(out: BytesWriter, value: Any) -> None:
+    kind: Any = type(value)
+    if value is None:
+        out.append(NULL)
+    elif kind is str or kind is Symbol:
+        write_text(out, STRING if kind is str else SYMBOL, value)
+    elif kind is bool:
+        write_flag(out, value)
+    elif kind is bytes:
+        write_size(out, BINARY, len(value))
+        out.write(value)
+    elif kind is list and not value:
+        out.append(EMPTY_LIST)
+    elif kind is Encoded:
+        out.write(value)
+    elif kind is Described:
+        out.append(0)
+        write_value(out, value.descriptor)
+        write_value(out, value.value)
+    elif kind is int and not -(1 << 63) <= value < 1 << 63:
+        write_value(out, values.ULong(value) if 0 < value < 1 << 64 else str(value))
+    elif (codes := _CONSTRUCTORS.get(kind)) is None:
+        write_value(out, values.nearest(value))
+    else:
+        # These four integer types have a constructor for values that fit in one byte.
+        is_small = codes[-1] in b"\x70\x71\x80\x81" and 0 <= value < 128
+        code = codes[-2] if is_small else codes[-1]
+        out.append(code)
+        _write_content(out, code, value)
+
+
+def _write_content(out: BytesWriter, code: i64, value: Any) -> None:
+    if code in (0x81, 0x83):
+        write_i64_be(out, value)
+    elif int(code) in INTEGERS:
+        out.write(value.to_bytes(WIDTHS[code], signed=int(code) in _SIGNED))
+    elif code >= 0xC0:
+        start = begin_items(out)
+        end_items(out, start, _write_items(out, code, value))
+    elif code >= BINARY:
+        raw = value if code == 0xB0 else value.encode(errors="replace")
+        write_u32_be(out, len(raw))
+        out.write(raw)
+    elif code in _FLOATS:
+        out.write(_FLOATS[code].pack(value))
+    elif code == 0x73:
+        out.write(value.encode("utf-32-be"))
+    elif code != NULL:
+        out.write(value.bytes if code == 0x98 else value)
+
+
+def _write_items(out: BytesWriter, code: i64, value: Any) -> i64:
+    """Returns their count."""
+    if code == LIST:
+        for item in value:
+            write_value(out, item)
+        return len(value)
+    if code == MAP:
+        for key, item in value.items():
+            write_value(out, key)
+            write_value(out, item)
+        return 2 * len(value)
+    for descriptor in value.descriptors:
+        out.append(0)
+        write_value(out, descriptor)
+    item_code = _CONSTRUCTORS[value.kind][-1]
+    out.append(item_code)
+    for item in value.items:
+        _write_content(out, item_code, item)
+    return len(value.items)
 
 
 def encode(value: Any) -> bytes:
-    kind = type(value)
-    if value is None:
-        return b"\x40"
-    if kind is bool:
-        return b"\x41" if value else b"\x42"
-    if kind is Encoded:
-        return bytes(value)
-    if kind is Described:
-        return b"\0" + encode(value.descriptor) + encode(value.value)
-    if small := _SMALL.get(kind):
-        if not value and kind in _ZERO:
-            return _ZERO[kind]
-        if small[1] <= value <= small[2]:
-            return b"%c%c" % (small[0], value & 0xFF)
-        if kind is int and not -(1 << 63) <= value < 1 << 63:
-            return encode(ULong(value) if 0 < value < 1 << 64 else str(value))
-    code = _WIDEST.get(kind)
-    if code is None:
-        return encode(_nearest(value))
-    if code < 0xA0:
-        return b"%c%b" % (code, _fixed(code, value))
-    if code < 0xC0:
-        return sized(code - 0x10, _octets(value))
-    return b"\x45" if value == [] else compound(code - 0x10, *_parts(value))
-
-
-def _nearest(value: Any) -> Any:
-    """For values of the neutral form that have no AMQP type of their own."""
-    if isinstance(value, datetime):
-        return Timestamp.of(value)
-    if isinstance(value, Decimal):
-        return Decimal128.of(value) or str(value)
-    if isinstance(value, bytes | bytearray | memoryview):
-        return bytes(value)
-    if isinstance(value, str):
-        return value.encode(errors="replace").decode()
-    if isinstance(value, tuple):
-        return list(value)
-    bases: tuple[type, ...] = (int, float, list, dict)
-    return next((base(value) for base in bases if isinstance(value, base)), None)
-
-
-def _octets(value: str | bytes) -> bytes:
-    if isinstance(value, bytes):
-        return value
-    return value.encode("ascii" if isinstance(value, Symbol) else "utf-8", "replace")
-
-
-def _fixed(code: int, value: Any) -> bytes:
-    if code in _NUMBERS:
-        return _NUMBERS[code][1].pack(value)
-    if isinstance(value, UUID):
-        return value.bytes
-    if isinstance(value, str):
-        return value.encode("utf-32-be")
-    if isinstance(value, bool):
-        return b"%c" % value
-    return bytes(value or b"")
-
-
-def _parts(value: list[Any] | dict[Any, Any] | Array) -> tuple[int, bytes]:
-    if isinstance(value, list):
-        return len(value), b"".join(map(encode, value))
-    if isinstance(value, dict):
-        return 2 * len(value), b"".join([encode(key) + encode(item) for key, item in value.items()])
-    code = _WIDEST[value.kind]
-    parts = [b"\0" + encode(descriptor) for descriptor in value.descriptors]
-    parts.append(b"%c" % code)
-    for item in value.items:
-        if code < 0xA0:
-            parts.append(_fixed(code, item))
-        elif code < 0xC0:
-            content = _octets(item)
-            parts += (len(content).to_bytes(4), content)
-        else:
-            count, content = _parts(item)
-            parts += (struct.pack(">II", len(content) + 4, count), content)
-    return len(value.items), b"".join(parts)
+    out = BytesWriter()
+    write_value(out, value)
+    return out.getvalue()

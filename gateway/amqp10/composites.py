@@ -1,28 +1,17 @@
-"""The specification's described lists, as named tuples whose annotations drive their codec."""
+"""The specification's described lists, as named tuples whose annotations drive their codec.
 
-import struct
+They set connections, sessions and links up, and end them. What each message needs is in `wire`.
+"""
+
 from collections.abc import Callable
 from types import NoneType
 from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_origin
-from uuid import UUID
 
-from keepwhile.gateway.amqp10.codec import compound, encode, malformed
-from keepwhile.gateway.amqp10.values import (
-    Array,
-    Described,
-    Encoded,
-    Symbol,
-    Timestamp,
-    UByte,
-    UInt,
-    ULong,
-    UShort,
-)
+from keepwhile.gateway.amqp10.codec import UINT_MAX, encode, malformed
+from keepwhile.gateway.amqp10.values import Array, Described, Symbol, UByte, UInt, ULong, UShort
 
 T = TypeVar("T")
 
-SERIAL_MASK = 0xFFFFFFFF
-AMQP_FRAME, SASL_FRAME = 0, 1
 SENDER, RECEIVER = False, True
 UNSETTLED, SETTLED, MIXED = range(3)
 
@@ -30,11 +19,9 @@ ubyte = Annotated[int, UByte]
 ushort = Annotated[int, UShort]
 uint = Annotated[int, UInt]
 ulong = Annotated[int, ULong]
-timestamp = Annotated[int, Timestamp]
 symbol = Annotated[str, Symbol]
 Fields = dict[Any, Any]
 Symbols = str | Array | list[Any]
-MessageId = str | bytes | ULong | UUID
 
 _BITS = {UByte: 8, UShort: 16, UInt: 32, ULong: 64}
 
@@ -57,22 +44,24 @@ _LAYOUTS: dict[type, _Layout] = {}
 _BY_DESCRIPTOR: dict[int | str, type] = {}
 
 
-def _field(name: str, annotation: Any, mandatory: bool) -> _Field:
+def _field(name: str, annotation: Any, has_default: bool) -> _Field:
+    """A field is mandatory if it has no default and cannot be None."""
     is_union = get_origin(annotation) not in (None, Annotated, dict)
     kinds, wire_type = [], None
     for choice in get_args(annotation) if is_union else (annotation,):
         if get_origin(choice) is Annotated:
             choice, wire_type = get_args(choice)
         if choice is not NoneType:
-            kinds.append(object if choice is Any else get_origin(choice) or choice)
+            kinds.append(get_origin(choice) or choice)
+    mandatory = not has_default and NoneType not in get_args(annotation)
     return _Field(name.replace("_", "-"), tuple(kinds), wire_type, mandatory)
 
 
-def _composite(code: int, name: str) -> Callable[[type[T]], type[T]]:
+def composite(code: int, name: str) -> Callable[[type[T]], type[T]]:
     def register(kind: type[T]) -> type[T]:
         defaults = cast(Any, kind)._field_defaults
         annotations = kind.__annotations__
-        fields = [_field(each, annotations[each], each not in defaults) for each in annotations]
+        fields = [_field(each, annotations[each], each in defaults) for each in annotations]
         _LAYOUTS[kind] = _Layout(code, name, fields, [defaults.get(each) for each in annotations])
         _BY_DESCRIPTOR[code] = _BY_DESCRIPTOR[f"amqp:{name}:list"] = kind
         return kind
@@ -80,35 +69,29 @@ def _composite(code: int, name: str) -> Callable[[type[T]], type[T]]:
     return register
 
 
-@_composite(0x1D, "error")
+@composite(0x1D, "error")
 class Error(NamedTuple):
     condition: symbol
     description: str | None = None
     info: Fields | None = None
 
 
-@_composite(0x23, "received")
-class Received(NamedTuple):
-    section_number: uint
-    section_offset: ulong
-
-
-@_composite(0x24, "accepted")
+@composite(0x24, "accepted")
 class Accepted(NamedTuple):
     pass
 
 
-@_composite(0x25, "rejected")
+@composite(0x25, "rejected")
 class Rejected(NamedTuple):
     error: Error | None = None
 
 
-@_composite(0x26, "released")
+@composite(0x26, "released")
 class Released(NamedTuple):
     pass
 
 
-@_composite(0x27, "modified")
+@composite(0x27, "modified")
 class Modified(NamedTuple):
     delivery_failed: bool = False
     undeliverable_here: bool = False
@@ -118,7 +101,7 @@ class Modified(NamedTuple):
 Terminal = Accepted | Rejected | Released | Modified
 
 
-@_composite(0x28, "source")
+@composite(0x28, "source")
 class Source(NamedTuple):
     address: str | None = None
     durable: uint = 0
@@ -133,7 +116,7 @@ class Source(NamedTuple):
     capabilities: Symbols | None = None
 
 
-@_composite(0x29, "target")
+@composite(0x29, "target")
 class Target(NamedTuple):
     address: str | None = None
     durable: uint = 0
@@ -144,16 +127,16 @@ class Target(NamedTuple):
     capabilities: Symbols | None = None
 
 
-@_composite(0x30, "coordinator")
+@composite(0x30, "coordinator")
 class Coordinator(NamedTuple):
     capabilities: Symbols | None = None
 
 
-@_composite(0x10, "open")
+@composite(0x10, "open")
 class Open(NamedTuple):
     container_id: str = ""
     hostname: str | None = None
-    max_frame_size: uint = SERIAL_MASK
+    max_frame_size: uint = UINT_MAX
     channel_max: ushort = 0xFFFF
     idle_time_out: uint = 0
     outgoing_locales: Symbols | None = None
@@ -163,16 +146,16 @@ class Open(NamedTuple):
     properties: Fields | None = None
 
 
-@_composite(0x11, "begin")
+@composite(0x11, "begin")
 class Begin(NamedTuple):
     remote_channel: ushort | None
     next_outgoing_id: uint
     incoming_window: uint
     outgoing_window: uint
-    handle_max: uint = SERIAL_MASK
+    handle_max: uint = UINT_MAX
 
 
-@_composite(0x12, "attach")
+@composite(0x12, "attach")
 class Attach(NamedTuple):
     name: str
     handle: uint
@@ -190,119 +173,55 @@ class Attach(NamedTuple):
     properties: Fields | None = None
 
 
-@_composite(0x13, "flow")
-class Flow(NamedTuple):
-    next_incoming_id: uint | None
-    incoming_window: uint
-    next_outgoing_id: uint
-    outgoing_window: uint
-    handle: uint | None = None
-    delivery_count: uint | None = None
-    link_credit: uint | None = None
-    available: uint | None = None
-    drain: bool = False
-    echo: bool = False
-    properties: Fields | None = None
-
-
-@_composite(0x14, "transfer")
-class Transfer(NamedTuple):
-    handle: uint
-    delivery_id: uint | None = None
-    delivery_tag: bytes | None = None
-    message_format: uint | None = None
-    settled: bool = False
-    more: bool = False
-    rcv_settle_mode: ubyte | None = None
-    state: Any = None
-    resume: bool = False
-    aborted: bool = False
-
-
-@_composite(0x15, "disposition")
-class Disposition(NamedTuple):
-    role: bool
-    first: uint
-    last: uint | None = None
-    settled: bool = False
-    state: Terminal | Received | None = None
-
-
-@_composite(0x16, "detach")
+@composite(0x16, "detach")
 class Detach(NamedTuple):
     handle: uint
     closed: bool = False
     error: Error | None = None
 
 
-@_composite(0x17, "end")
+@composite(0x17, "end")
 class End(NamedTuple):
     error: Error | None = None
 
 
-@_composite(0x18, "close")
+@composite(0x18, "close")
 class Close(NamedTuple):
     error: Error | None = None
 
 
-@_composite(0x40, "sasl-mechanisms")
+@composite(0x40, "sasl-mechanisms")
 class SaslMechanisms(NamedTuple):
     mechanisms: Symbols
 
 
-@_composite(0x41, "sasl-init")
+@composite(0x41, "sasl-init")
 class SaslInit(NamedTuple):
     mechanism: symbol
     initial_response: bytes | None = None
     hostname: str | None = None
 
 
-@_composite(0x42, "sasl-challenge")
+@composite(0x42, "sasl-challenge")
 class SaslChallenge(NamedTuple):
     challenge: bytes
 
 
-@_composite(0x43, "sasl-response")
+@composite(0x43, "sasl-response")
 class SaslResponse(NamedTuple):
     response: bytes
 
 
-@_composite(0x44, "sasl-outcome")
+@composite(0x44, "sasl-outcome")
 class SaslOutcome(NamedTuple):
     code: ubyte
 
 
-@_composite(0x70, "header")
-class Header(NamedTuple):
-    durable: bool = False
-    priority: ubyte | None = None
-    ttl: uint | None = None
-    first_acquirer: bool = False
-    delivery_count: uint = 0
+def name_of(instance: object) -> str:
+    return _LAYOUTS[type(instance)].name
 
 
-@_composite(0x73, "properties")
-class Properties(NamedTuple):
-    message_id: MessageId | None = None
-    user_id: bytes | None = None
-    to: str | None = None
-    subject: str | None = None
-    reply_to: str | None = None
-    correlation_id: MessageId | None = None
-    content_type: symbol | None = None
-    content_encoding: symbol | None = None
-    absolute_expiry_time: timestamp | None = None
-    creation_time: timestamp | None = None
-    group_id: str | None = None
-    group_sequence: uint | None = None
-    reply_to_group_id: str | None = None
-
-
-def name_of(composite: object) -> str:
-    return _LAYOUTS[type(composite)].name
-
-
-def from_fields(kind: type[T], values: Any) -> T:
+def _from_fields(kind: type[T], values: Any) -> T:
     """Checks a decoded list against a composite. Fields beyond the known ones are dropped."""
     layout = _LAYOUTS[kind]
     if not isinstance(values, list):
@@ -311,11 +230,10 @@ def from_fields(kind: type[T], values: Any) -> T:
     for index, field in enumerate(layout.fields):
         value = values[index] if index < len(values) else None
         if value is None:
-            # A tuple's first field cannot have a default, so these two look mandatory.
-            if field.mandatory and field.name not in ("remote-channel", "next-incoming-id"):
+            if field.mandatory:
                 raise malformed(f"{layout.name} lacks its field {field.name}")
             continue
-        if isinstance(value, Described) and object not in field.kinds:
+        if isinstance(value, Described):
             value = recognise(value)
         bits = _BITS.get(field.wire_type) if field.wire_type else None
         if not isinstance(value, field.kinds) or (bits and cast(int, value) >> bits):
@@ -332,28 +250,26 @@ def recognise(value: Any) -> Any:
     kind = _BY_DESCRIPTOR.get(descriptor) if isinstance(descriptor, int | str) else None
     if kind is None:
         raise malformed(f"unknown descriptor {descriptor!r:.60}")
-    return from_fields(kind, value.value)
+    return _from_fields(kind, value.value)
 
 
-def encoded(composite: Any) -> Encoded:
-    layout = _LAYOUTS[type(composite)]
-    parts = []
-    for value, field, default in zip(composite, layout.fields, layout.defaults, strict=True):
+def described(instance: Any) -> Described:
+    layout = _LAYOUTS[type(instance)]
+    fields: list[Any] = []
+    for value, field, default in zip(instance, layout.fields, layout.defaults, strict=True):
         if value is None or value == default:
-            parts.append(b"\x40")
+            fields.append(None)
         elif type(value) in _LAYOUTS:
-            parts.append(encoded(value))
+            fields.append(described(value))
         else:
-            parts.append(encode(field.wire_type(value) if field.wire_type else value))
-    while parts and parts[-1] == b"\x40":
-        parts.pop()
-    fields = compound(0xC0, len(parts), b"".join(parts)) if parts else b"\x45"
-    return Encoded(b"\0\x53%c%b" % (layout.code, fields))
+            fields.append(field.wire_type(value) if field.wire_type else value)
+    while fields and fields[-1] is None:
+        fields.pop()
+    return Described(ULong(layout.code), fields)
 
 
-def frame(channel: int, performative: Any, payload: bytes = b"", kind: int = AMQP_FRAME) -> bytes:
-    body = encoded(performative)
-    return struct.pack(">IBBH", 8 + len(body) + len(payload), 2, kind, channel) + body + payload
+def encoded(instance: Any) -> bytes:
+    return encode(described(instance))
 
 
 def names_in(field: Symbols | None) -> list[Any]:

@@ -1,71 +1,96 @@
-"""To and from the neutral form. docs/amqp-1-0.md has the table."""
+"""Messages to and from the neutral form, and as consumers get them. See docs/amqp-1-0.md."""
 
-from typing import Any
+# Compiled by mypyc.
+
+from typing import Any, Final
 from uuid import UUID
 
-from keepwhile.actors.model.vocabulary import Refused
+from librt.strings import BytesWriter
+from mypy_extensions import i64
+
+from keepwhile.actors.model.cache import BoundedCache
+from keepwhile.actors.model.messages import Death, split_route
+from keepwhile.actors.model.vocabulary import Encoding, Refused
 from keepwhile.gateway.amqp10 import codec, sections
-from keepwhile.gateway.amqp10.composites import (
-    SERIAL_MASK,
-    Header,
-    MessageId,
-    Properties,
-    encoded,
-)
-from keepwhile.gateway.amqp10.values import Symbol, plain
+from keepwhile.gateway.amqp10.codec import BINARIES, STRING, SYMBOL, TEXTS, UINT_MAX
+from keepwhile.gateway.amqp10.reader import ABSENT, Reader
+from keepwhile.gateway.amqp10.sections import Sections
+from keepwhile.gateway.amqp10.values import Array, Symbol, Timestamp, UInt, ULong, symbol_keyed
 from keepwhile.gateway.core import addresses
+from keepwhile.gateway.core.delivery import Delivery
 from keepwhile.gateway.core.message import AMQP_BODY_TYPE, TOPIC_EXCHANGE, Message
 
-_TYPE_ANNOTATION = "x-basic-type"
+_TYPE_ANNOTATION: Final = "x-basic-type"
+_ENCODING: Final = Encoding.AMQP10
+_ROUTE_ANNOTATIONS: Final = ("x-exchange", "x-routing-key")
+_encoded_routes: Final[BoundedCache[bytes, bytes]] = BoundedCache(8192)
 
 
 def decode(properties: bytes, body: bytes) -> Message:
-    head = sections.read_head(properties, len(properties) + len(body))
-    fields = head.properties
-    headers = {str(key): plain(value) for key, value in head.application.items()}
-    for key, value in head.annotations.items():
-        if isinstance(key, str) and key.startswith("x-"):
-            headers[str(key)] = plain(value)
-    message = Message(
-        body,
-        headers=headers,
-        persistent=head.header.durable,
-        priority=plain(head.header.priority),
-        ttl_ms=plain(head.header.ttl),
-        message_id=_neutral_id(fields.message_id),
-        correlation_id=_neutral_id(fields.correlation_id),
-        content_type=plain(fields.content_type),
-        content_encoding=plain(fields.content_encoding),
-        timestamp_ms=None if fields.creation_time is None else int(fields.creation_time),
-        app_id=plain(fields.group_id),
-        user_id=fields.user_id.decode(errors="replace") if fields.user_id else None,
-    )
+    head = Sections(properties, 0, len(properties))
+    head.read_until(sections.DATA)
+    message = Message(body)
+    headers = message.headers
+    _read_headers(properties, head.application_at, "", headers)
+    _read_headers(properties, head.annotations_at, "x-", headers)
     if isinstance(headers.get(_TYPE_ANNOTATION), str):
         message.type = headers.pop(_TYPE_ANNOTATION)
-    if fields.reply_to:
-        message.reply_to, message.reply_topic = _neutral_reply(str(fields.reply_to))
-    if head.kind == "text":
+    message.persistent = head.durable
+    message.priority = None if head.priority == ABSENT else int(head.priority)
+    message.ttl_ms = None if head.ttl_ms == ABSENT else int(head.ttl_ms)
+    message.message_id = _neutral_id(properties, head.message_id_at)
+    message.correlation_id = _neutral_id(properties, head.correlation_id_at)
+    message.content_type = codec.text_at(properties, head.content_type_at)
+    message.content_encoding = codec.text_at(properties, head.content_encoding_at)
+    message.app_id = codec.text_at(properties, head.group_id_at)
+    if head.creation_time_at:
+        message.timestamp_ms = codec.integer_at(properties, head.creation_time_at)
+    if head.user_id_at:
+        user_id = codec.bytes_at(properties, head.user_id_at)
+        message.user_id = user_id.decode(errors="replace") or None
+    if reply_to := codec.text_at(properties, head.reply_to_at):
+        message.reply_to, message.reply_topic = _neutral_reply(reply_to)
+    if not head.next_code:
+        _read_body_sections(message)
+    elif properties[head.next_value_at] not in BINARIES:
         message.body_kind = "text"
-    elif head.kind == "binary":
-        message.body, message.body_kind = properties[head.end :] + body, "amqp"
-    elif head.kind == "sections":
-        parts = [part for part in sections.read_body(body) if part[0] != sections.FOOTER]
-        if len(parts) == 1 and parts[0][0] == sections.DATA:
-            message.body = parts[0][1]
-        elif parts in ([], [(sections.VALUE, None)]):
-            message.body = b""
-        else:
-            message.body_kind = "amqp"
+    elif head.next_code == sections.VALUE:
+        message.body, message.body_kind = properties[head.rest :] + body, "amqp"
     return message
 
 
-def _neutral_id(value: MessageId | None) -> str | bytes | None:
-    if value is None or isinstance(value, bytes):
-        return value and bytes(value)
-    return value.urn if isinstance(value, UUID) else str(value)
+def _read_headers(data: bytes, map_at: i64, prefix: str, headers: dict[str, Any]) -> None:
+    if not map_at:
+        return
+    at, end = codec.content_at(data, map_at), codec.end_at(data, map_at)
+    while at < end:
+        value_at = codec.end_at(data, at)
+        key = codec.text_at(data, at) if data[at] in TEXTS else None
+        if key is not None and key.startswith(prefix):
+            headers[key] = codec.plain_at(data, value_at)
+        at = codec.end_at(data, value_at)
+
+
+def _read_body_sections(message: Message) -> None:
+    body = message.body
+    found = sections.read_body(Reader(body, 0, len(body)))
+    if len(found) == 1 and found[0][0] == sections.DATA:
+        message.body = codec.bytes_at(body, found[0][1])
+    elif not found or body[found[0][1]] == codec.NULL:
+        message.body = b""
+    else:
+        message.body_kind = "amqp"
+
+
+def _neutral_id(data: bytes, at: i64) -> str | bytes | None:
+    if not at:
+        return None
+    return codec.bytes_at(data, at) if data[at] in BINARIES else str(codec.plain_at(data, at))
 
 
 def _neutral_reply(address: str) -> tuple[str | None, str | None]:
+    if not address.startswith(addresses.V2_PREFIXES):
+        return address, None
     try:
         parsed = addresses.parse_v2(address)
     except Refused:
@@ -76,71 +101,86 @@ def _neutral_reply(address: str) -> tuple[str | None, str | None]:
 
 
 def encode(message: Message) -> tuple[bytes, bytes]:
-    annotations: dict[Any, Any] = {}
+    annotations: dict[str, Any] = {}
     application: dict[str, Any] = {}
     for key, value in message.headers.items():
         if key.startswith("x-") and key.isascii():
-            annotations[Symbol(key)] = value
-        elif not isinstance(value, list | dict):
+            annotations[key] = value
+        elif not isinstance(value, (list, dict)):
             application[key] = value
-    body_is_encoded = (
-        message.body_kind == "amqp" or message.type == AMQP_BODY_TYPE
-    ) and _holds_sections(message.body)
-    if message.type is not None and not (body_is_encoded and message.type == AMQP_BODY_TYPE):
-        annotations[Symbol(_TYPE_ANNOTATION)] = message.type
-    header = Header(
-        message.persistent, _clamped(message.priority, 255), _clamped(message.ttl_ms, SERIAL_MASK)
-    )
-    parts: list[bytes] = [encoded(header)]
+    says_encoded = message.body_kind == "amqp" or message.type == AMQP_BODY_TYPE
+    is_encoded = says_encoded and _holds_sections(message.body)
+    if message.type is not None and not (is_encoded and message.type == AMQP_BODY_TYPE):
+        annotations[_TYPE_ANNOTATION] = message.type
+    out = BytesWriter()
+    priority, ttl_ms = _clamped(message.priority, 255), _clamped(message.ttl_ms, UINT_MAX)
+    sections.write_header(out, message.persistent, priority, ttl_ms, False, 0)
     if annotations:
-        parts += (b"\0\x53\x72", codec.encode(annotations))
-    parts.append(encoded(_properties(message)))
+        start = _begin_map(out, sections.MESSAGE_ANNOTATIONS)
+        codec.end_items(out, start, _write_entries(out, SYMBOL, annotations))
+    codec.write_descriptor(out, sections.PROPERTIES)
+    _write_properties(out, message)
     if application:
-        parts += (b"\0\x53\x74", codec.encode(application))
+        start = _begin_map(out, sections.APPLICATION_PROPERTIES)
+        codec.end_items(out, start, _write_entries(out, STRING, application))
     if message.body_kind == "text":
-        parts += (b"\0\x53\x77", codec.size_prefix(0xA1, len(message.body)))
-    elif not body_is_encoded:
-        parts += (b"\0\x53\x75", codec.size_prefix(0xA0, len(message.body)))
-    return b"".join(parts), message.body
+        codec.write_descriptor(out, sections.VALUE)
+        codec.write_size(out, STRING, len(message.body))
+    elif not is_encoded:
+        codec.write_descriptor(out, sections.DATA)
+        codec.write_size(out, codec.BINARY, len(message.body))
+    return out.getvalue(), message.body
 
 
-def _properties(message: Message) -> Properties:
-    reply_to = None
-    if message.reply_to:
-        is_address = message.reply_to.startswith(("/queues/", "/exchanges/"))
-        reply_to = message.reply_to if is_address else addresses.queue_address(message.reply_to)
-    elif message.reply_topic:
-        key = addresses.escape(message.reply_topic.replace("/", "."))
-        reply_to = f"/exchanges/{TOPIC_EXCHANGE}/{key}"
-    created = message.timestamp_ms
-    return Properties(
-        message_id=_own_id(message.message_id),
-        user_id=None if message.user_id is None else message.user_id.encode(errors="replace"),
-        reply_to=reply_to,
-        correlation_id=_own_id(message.correlation_id),
-        content_type=_ascii(message.content_type),
-        content_encoding=_ascii(message.content_encoding),
-        creation_time=created if created is not None and abs(created) < 1 << 63 else None,
-        group_id=message.app_id,
-    )
+def _begin_map(out: BytesWriter, section: i64) -> i64:
+    codec.write_descriptor(out, section)
+    out.append(codec.MAP)
+    return codec.begin_items(out)
 
 
-def _holds_sections(body: bytes) -> bool:
-    try:
-        return bool(sections.read_body(body))
-    except Refused:
-        return False
+def _write_entries(out: BytesWriter, key_code: i64, entries: dict[str, Any]) -> i64:
+    """Returns how many keys and values it wrote. A symbol cannot hold a key that is not ASCII."""
+    count: i64 = 0
+    for key, value in entries.items():
+        if key_code == STRING or key.isascii():
+            codec.write_text(out, key_code, key)
+            codec.write_value(out, value)
+            count += 2
+    return count
 
 
-def _clamped(number: int | None, most: int) -> int | None:
-    return None if number is None else min(max(number, 0), most)
+def _write_properties(out: BytesWriter, message: Message) -> None:
+    out.append(codec.LIST)
+    start = codec.begin_items(out)
+    user_id, created = message.user_id, message.timestamp_ms
+    fields = [
+        _own_id(message.message_id),
+        None if user_id is None else user_id.encode(errors="replace"),
+        None,  # The neutral form has no `to`,
+        None,  # and no `subject`.
+        _own_reply(message),
+        _own_id(message.correlation_id),
+        _symbol(message.content_type),
+        _symbol(message.content_encoding),
+        None,  # Its expiry is the header's `ttl`.
+        Timestamp(created) if created is not None and abs(created) < 1 << 63 else None,
+        message.app_id,
+    ]
+    for field in fields:
+        codec.write_value(out, field)
+    codec.end_items(out, start, len(fields))
 
 
-def _ascii(text: str | None) -> str | None:
-    return text if text is not None and text.isascii() else None
+def _own_reply(message: Message) -> str | None:
+    if reply_to := message.reply_to:
+        is_address = reply_to.startswith(addresses.V2_PREFIXES)
+        return reply_to if is_address else addresses.queue_address(reply_to)
+    if topic := message.reply_topic:
+        return f"/exchanges/{TOPIC_EXCHANGE}/{addresses.escape(topic.replace('/', '.'))}"
+    return None
 
 
-def _own_id(value: str | bytes | None) -> MessageId | None:
+def _own_id(value: str | bytes | None) -> object:
     if isinstance(value, str) and value.startswith("urn:uuid:"):
         try:
             if (parsed := UUID(value)).urn == value:
@@ -148,3 +188,97 @@ def _own_id(value: str | bytes | None) -> MessageId | None:
         except ValueError:
             pass
     return value
+
+
+def _holds_sections(body: bytes) -> bool:
+    try:
+        sections.read_body(Reader(body, 0, len(body)))
+    except Refused:
+        return False
+    return bool(body)
+
+
+def _clamped(number: int | None, most: int) -> i64:
+    return ABSENT if number is None else min(max(number, 0), most)
+
+
+def _symbol(text: str | None) -> Symbol | None:
+    return Symbol(text) if text is not None and text.isascii() else None
+
+
+def delivered(delivery: Delivery, index: i64) -> tuple[bytes, bytes]:
+    """Gives one message of a delivery in two parts, with the broker's header and annotations."""
+    messages = delivery.messages
+    facts = None if messages.facts is None else messages.facts[index]
+    deaths = () if facts is None else facts.deaths
+    if messages.encoding is _ENCODING:
+        properties, body = messages.properties[index], messages.bodies[index]
+    else:
+        message = delivery.neutral(index)
+        if deaths:
+            del message.headers["x-death"]
+        properties, body = encode(message)
+    added: dict[str, Any] = {}
+    if deaths or delivery.returns or delivery.show_offsets or (facts and facts.annotations):
+        added = delivery.added_headers(index)
+        for key in _ROUTE_ANNOTATIONS:
+            added.pop(key, None)
+    if deaths:
+        del added["x-death"]
+        added["x-opt-deaths"] = Array(dict, [_death(death) for death in deaths])
+
+    head = Sections(properties, 0, len(properties))
+    head.read_until(sections.PROPERTIES)
+    out = BytesWriter()
+    ttl_ms = ABSENT if deaths else head.ttl_ms
+    first_acquirer, failures = not delivery.redelivered, delivery.returns
+    sections.write_header(out, head.durable, head.priority, ttl_ms, first_acquirer, failures)
+    start = _begin_map(out, sections.MESSAGE_ANNOTATIONS)
+    count = _copy_annotations(out, head, added) + _write_entries(out, SYMBOL, added)
+    out.write(_encoded_route(messages.routes[index]))
+    codec.end_items(out, start, count + 2 * len(_ROUTE_ANNOTATIONS))
+    out.write(properties[head.rest :])
+    return out.getvalue(), body
+
+
+def _copy_annotations(out: BytesWriter, head: Sections, added: dict[str, Any]) -> i64:
+    """Copies those of the publisher that the broker does not replace, and counts their items."""
+    count: i64 = 0
+    if head.annotations_at:
+        data, at = head.data, codec.content_at(head.data, head.annotations_at)
+        while at < head.rest:
+            end = codec.end_at(data, codec.end_at(data, at))
+            key = codec.text_at(data, at) if data[at] in TEXTS else None
+            if key not in added and key not in _ROUTE_ANNOTATIONS:
+                out.write(data[at:end])
+                count += 2
+            at = end
+    return count
+
+
+def _encoded_route(route: bytes) -> bytes:
+    entries = _encoded_routes.get(route)
+    if entries is None:
+        out = BytesWriter()
+        for key, name in zip(_ROUTE_ANNOTATIONS, split_route(route), strict=True):
+            codec.write_text(out, SYMBOL, key)
+            codec.write_text(out, STRING, name.decode(errors="replace"))
+        entries = out.getvalue()
+        if len(route) <= 512:  # An MQTT topic name can make a route far longer.
+            _encoded_routes.put(route, entries)
+    return entries
+
+
+def _death(death: Death) -> dict[Any, Any]:
+    entries = {
+        "queue": death.queue,
+        "reason": Symbol(death.reason),
+        "count": ULong(death.count),
+        "first-time": Timestamp(death.first_ms),
+        "last-time": Timestamp(death.last_ms),
+        "exchange": death.exchange,
+        "routing-keys": Array(str, list(death.keys)),
+    }
+    if death.ttl_ms is not None:
+        entries["ttl"] = ULong(death.ttl_ms) if death.ttl_ms >> 32 else UInt(death.ttl_ms)
+    return symbol_keyed(entries)

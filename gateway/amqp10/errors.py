@@ -1,7 +1,7 @@
 """The broker's refusals, in AMQP 1.0's words."""
 
 from keepwhile.actors.model.vocabulary import Code, Reason, Refused, Rejection
-from keepwhile.gateway.amqp10.composites import Error
+from keepwhile.gateway.amqp10.composites import Error, encoded
 from keepwhile.gateway.amqp10.values import Int, Symbol, symbol_keyed
 
 _CONDITIONS = {
@@ -31,6 +31,7 @@ _REJECTION_CONDITIONS = {
     Reason.UNAVAILABLE: "amqp:precondition-failed",
 }
 _DEFAULT_PORTS = {"amqp": 5672, "amqps": 5671}
+_CARRIER_BYTES_MAX = 44  # A disposition and its `rejected` add the most to an error.
 
 
 class Violation(Refused):
@@ -39,6 +40,10 @@ class Violation(Refused):
     def __init__(self, condition: str, text: str) -> None:
         super().__init__(Code.MALFORMED, text)
         self.condition = condition
+
+
+def framing_error(text: str) -> Violation:
+    return Violation("amqp:connection:framing-error", text)
 
 
 def error_of(refused: Refused) -> Error:
@@ -73,11 +78,14 @@ def rejection_error(rejections: list[Rejection]) -> Error:
     return Error(_REJECTION_CONDITIONS[first.reason], first.description, info)
 
 
-def shortened(error: Error) -> Error | None:
-    """The same error in fewer bytes, for a client with small frames. None if nothing can go."""
-    info = error.info or {}
-    if listed := info.get("rejections"):
-        return error._replace(info=info | {Symbol("rejections"): listed[: len(listed) // 2]})
-    if error.description:
-        return error._replace(description=error.description[: len(error.description) // 2])
-    return None
+def fitted(error: Error, frame_max: int) -> Error:
+    """Shortens an error until the frame that carries it is small enough for the client."""
+    while len(encoded(error)) + _CARRIER_BYTES_MAX > frame_max:
+        info = error.info or {}
+        if listed := info.get("rejections"):
+            error = error._replace(info=info | {Symbol("rejections"): listed[: len(listed) // 2]})
+        elif error.description:
+            error = error._replace(description=error.description[: len(error.description) // 2])
+        else:
+            return Error(error.condition)
+    return error

@@ -1,31 +1,27 @@
 """The `/management` link pair: RabbitMQ's way to manage queues, exchanges and bindings in AMQP."""
 
+# Compiled by mypyc.
+
 import base64
 import hashlib
 from collections import deque
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+from mypy_extensions import i64
 
 from keepwhile.actors.model.records import Binding
 from keepwhile.actors.model.vocabulary import Code, Refused
-from keepwhile.gateway.amqp10 import codec, sections
-from keepwhile.gateway.amqp10.composites import (
-    RECEIVER,
-    Accepted,
-    Attach,
-    Disposition,
-    Properties,
-    Transfer,
-    encoded,
-)
-from keepwhile.gateway.amqp10.incoming import IncomingLink
-from keepwhile.gateway.amqp10.outgoing import OutgoingLink
-from keepwhile.gateway.amqp10.values import Array, UInt, ULong, plain
+from keepwhile.gateway.amqp10 import codec, sections, wire
+from keepwhile.gateway.amqp10.composites import Attach
+from keepwhile.gateway.amqp10.consuming import OutgoingLink
+from keepwhile.gateway.amqp10.link import Channel, Work
+from keepwhile.gateway.amqp10.publishing import IncomingLink
+from keepwhile.gateway.amqp10.reader import Reader
+from keepwhile.gateway.amqp10.values import Array, Described, UInt, ULong
 from keepwhile.gateway.core.addresses import escape, unescape
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.topology import QueueInfo
-
-if TYPE_CHECKING:
-    from keepwhile.gateway.amqp10.session import Channel
 
 T = TypeVar("T")
 
@@ -42,65 +38,74 @@ _STATUSES = {
     Code.TIMEOUT: 503,
     Code.INTERNAL: 500,
 }
-_RESPONSE_VERSION = b"\0\x53\x74" + codec.encode({"http:response": "1.1"})
+_EMPTY_BODY = b"\0\x53\x77\x40"
 
 
 class ReplyLink(OutgoingLink):
-    def __init__(self, channel: "Channel", attach: Attach) -> None:
+    """While it is open, it is listed by its name in `pairs`, where its request link finds it."""
+
+    def __init__(self, channel: Channel, attach: Attach, pairs: dict[str, "ReplyLink"]) -> None:
         super().__init__(channel, attach)
         self.settled = True
         self.replies: deque[bytes] = deque()
+        self._pairs = pairs
+        pairs[self.name] = self
 
     def flush(self) -> None:
-        channel = self.channel
-        while self.open and self.replies and self.credit and channel.room > 0:
-            self.send_whole(channel.unsettled.skip(1), self.replies.popleft())
         if not self.open:
             return
-        if (self.replies and self.credit) or channel.sending:
+        channel = self.channel
+        while self.replies and self.credit and channel.has_room():
+            self.send(channel.unsettled.skip(1), b"", self.replies.popleft())
+        if (self.replies and self.credit) or channel.unfinished is not None:
             channel.await_room(self)
         elif self.draining:
             self.finish_drain(len(self.replies))
 
-    def release(self) -> None:
-        self.channel.abort_transfers(self._start)
+    def release(self) -> Awaitable[Any] | None:
+        if self._pairs.get(self.name) is self:
+            del self._pairs[self.name]
+        return super().release()
 
 
 class RequestLink(IncomingLink):
-    def on_message(self, first: Transfer, settled: bool, message: bytes) -> None:
-        if len(message) > REQUEST_BYTES_MAX:
+    def __init__(self, channel: Channel, attach: Attach, pairs: dict[str, ReplyLink]) -> None:
+        super().__init__(channel, attach)
+        self._pairs = pairs
+
+    def on_message(self, first: wire.Transfer, data: bytes, start: i64, end: i64) -> Work | None:
+        if end - start > REQUEST_BYTES_MAX:
             raise Refused(Code.TOO_LARGE, f"a request may take {REQUEST_BYTES_MAX} bytes at most")
         # RabbitMQ's Python client writes an empty body over the header, so ahead of the properties.
-        message = message.removeprefix(b"\0\x53\x77\x40")
-        head = sections.read_head(message, len(message))
-        values = [value for code, value in sections.read_body(message, head.end)]
-        pairs = [
-            link
-            for link in self.channel.links.values()
-            if isinstance(link, ReplyLink) and link.open and link.name == self.name
-        ]
-        if not pairs:
-            text = f"no link named '{self.name:.100}' receives from /management"
+        data = data[start:end].removeprefix(_EMPTY_BODY)
+        request = sections.Sections(data, 0, len(data))
+        request.read_all()
+        bodies = sections.read_body(Reader(data, request.rest, len(data)))
+        link = self._pairs.get(self.name)
+        if link is None:
+            text = f"no link named '{self.name[:100]}' receives from /management"
             raise Refused(Code.PRECONDITION_FAILED, text)
-        if len(pairs[-1].replies) >= REPLIES_WAITING_MAX:
+        if len(link.replies) >= REPLIES_WAITING_MAX:
             raise Refused(Code.LIMIT, f"{REPLIES_WAITING_MAX} replies are waiting for credit")
-        self.count_answered_delivery()
-        if not settled:
-            self.channel.send(Disposition(RECEIVER, first.delivery_id or 0, None, True, Accepted()))
-        body = plain(values[0]) if values else None
-        self.channel.connection.run(self._reply(pairs[-1], head.properties, body))
+        self.answer_at_once(first, wire.bare_state(wire.ACCEPTED))
+        return _reply(link, request, codec.plain_at(data, bodies[0][1]) if bodies else None)
 
-    async def _reply(self, link: ReplyLink, request: Properties, body: Any) -> None:
-        try:
-            status, result = await _perform(
-                self.session, request.subject or "", request.to or "", body
-            )
-        except Refused as refused:
-            status, result = _STATUSES.get(refused.code, 400), refused.text
-        properties = Properties(to="$me", subject=str(status), correlation_id=request.message_id)
-        value = b"\0\x53\x77" + codec.encode(result)
-        link.replies.append(encoded(properties) + _RESPONSE_VERSION + value)
-        link.flush()
+
+async def _reply(link: ReplyLink, request: sections.Sections, body: Any) -> None:
+    data = request.data
+    verb, target = codec.text_at(data, request.subject_at), codec.text_at(data, request.to_at)
+    try:
+        status, result = await _perform(link.session, verb or "", target or "", body)
+    except Refused as refused:
+        status, result = _STATUSES.get(refused.code, 400), refused.text
+    request_id = codec.value_at(data, request.message_id_at) if request.message_id_at else None
+    reply = [
+        Described(ULong(sections.PROPERTIES), [None, None, "$me", str(status), None, request_id]),
+        Described(ULong(sections.APPLICATION_PROPERTIES), {"http:response": "1.1"}),
+        Described(ULong(sections.VALUE), result),
+    ]
+    link.replies.append(b"".join([codec.encode(section) for section in reply]))
+    link.flush()
 
 
 async def _perform(session: Session, verb: str, target: str, body: Any) -> tuple[int, Any]:
@@ -166,7 +171,7 @@ def _given(body: Any, key: str, default: T) -> T:
 
 
 def _queue(session: Session, info: QueueInfo) -> dict[str, Any]:
-    queue, node = info.queue, session.core.settings.cluster_name
+    queue, node = info.queue, session.settings.cluster_name
     return {
         "name": queue.name,
         "vhost": queue.vhost,
@@ -196,7 +201,7 @@ class _Bindings:
         self._digest = given.get("args", "")
 
     def _found(self) -> list[Binding]:
-        replica, vhost = self._session.core.replica, self._session.vhost
+        replica, vhost = self._session.replica, self._session.vhost
         source = replica.id_at("exchange", vhost, self._source)
         kind = "exchange" if self._to_exchange else "topic"
         inbound = replica.router.bindings_to(replica.id_at(kind, vhost, self._destination))
@@ -218,7 +223,7 @@ class _Bindings:
         ]
 
     async def delete(self) -> None:
-        replica, vhost = self._session.core.replica, self._session.vhost
+        replica, vhost = self._session.replica, self._session.vhost
         # RabbitMQ's Python client says dstq for an exchange too.
         if not self._to_exchange and not replica.id_at("topic", vhost, self._destination):
             self._to_exchange = bool(replica.id_at("exchange", vhost, self._destination))

@@ -1,175 +1,265 @@
-"""Reads and checks the sections of a message.
+"""The sections of a message (part 3.2 of the specification), each of which is optional.
+
+    header | delivery-annotations | message-annotations |
+        properties | application-properties | data.., amqp-sequence.. or amqp-value | footer
+        '------------------- the bare message, which never changes --------------'
 
 A stored message is its bytes as they came, cut in two. Where the body is one binary or one string,
 the cut is just before its content. Otherwise it is before the first body section.
 """
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+# Compiled by mypyc.
+
+from typing import Any, Final, final
+
+from librt.strings import BytesWriter
+from mypy_extensions import i64, mypyc_attr
 
 from keepwhile.actors.model.vocabulary import Code, Refused
-from keepwhile.gateway.amqp10.codec import Decoder, entries_at, malformed, span
-from keepwhile.gateway.amqp10.composites import Header, Properties, from_fields
-from keepwhile.gateway.amqp10.values import Symbol, ULong
-
-HEAD_BYTES_MAX = 1024 * 1024
-
-(
-    HEADER,
-    DELIVERY_ANNOTATIONS,
-    MESSAGE_ANNOTATIONS,
-    PROPERTIES,
-    APPLICATION_PROPERTIES,
-    DATA,
-    SEQUENCE,
-    VALUE,
-    FOOTER,
-) = range(0x70, 0x79)
-
-_NAMES = (
-    "header:list",
-    "delivery-annotations:map",
-    "message-annotations:map",
-    "properties:list",
-    "application-properties:map",
-    "data:binary",
-    "amqp-sequence:list",
-    "amqp-value:*",
-    "footer:map",
+from keepwhile.gateway.amqp10 import codec
+from keepwhile.gateway.amqp10.codec import (
+    BINARIES,
+    INTEGERS,
+    LISTS,
+    MAPS,
+    NULL,
+    STRINGS,
+    TEXTS,
+    ULONGS,
+    malformed,
 )
-_CODES: dict[Any, int] = {
-    descriptor: code
-    for code, name in enumerate(_NAMES, HEADER)
-    for descriptor in (code, f"amqp:{name}")
-}
-_BODY_TYPES = {DATA: bytes, SEQUENCE: list, FOOTER: dict}
+from keepwhile.gateway.amqp10.reader import ABSENT, Reader, is_ascii
+from keepwhile.gateway.core.message import FACT_HEADERS
 
-# "binary" and "text" are an amqp-value of that type; "sections" is any other body, or none.
-BodyKind = Literal["data", "binary", "text", "sections"]
-_PLAIN_BODIES: dict[tuple[int, int], BodyKind] = {
-    (DATA, 0xA0): "data",
-    (DATA, 0xB0): "data",
-    (VALUE, 0xA0): "binary",
-    (VALUE, 0xB0): "binary",
-    (VALUE, 0xA1): "text",
-    (VALUE, 0xB1): "text",
-}
-_NO_HEADER, _NO_PROPERTIES = Header(), Properties()
+HEAD_BYTES_MAX: Final = 1024 * 1024
+
+HEADER: Final = 0x70
+MESSAGE_ANNOTATIONS: Final = 0x72
+PROPERTIES: Final = 0x73
+APPLICATION_PROPERTIES: Final = 0x74
+DATA: Final = 0x75
+SEQUENCE: Final = 0x76
+VALUE: Final = 0x77
+FOOTER: Final = 0x78
+
+_NAMES: Final = (
+    "amqp:header:list",
+    "amqp:delivery-annotations:map",
+    "amqp:message-annotations:map",
+    "amqp:properties:list",
+    "amqp:application-properties:map",
+    "amqp:data:binary",
+    "amqp:amqp-sequence:list",
+    "amqp:amqp-value:*",
+    "amqp:footer:map",
+)
+_CODES: Final = {name: code for code, name in enumerate(_NAMES, HEADER)}
+_BODY_CONSTRUCTORS: Final = {DATA: BINARIES, SEQUENCE: LISTS, FOOTER: MAPS}
+_MESSAGE_IDS: Final = TEXTS + BINARIES + ULONGS + b"\x98"
+_ANNOTATION_KEYS: Final = TEXTS + ULONGS
+# CC and BCC belong to AMQP 0-9-1, and would travel on inside the bare message.
+_FACT_HEADERS: Final = {name.encode(): name for name in FACT_HEADERS if name.startswith("x-")}
 
 
-@dataclass(slots=True)
-class Head:
-    """All that comes before the body."""
+@final
+@mypyc_attr(acyclic=True)
+class Sections:
+    """Checks the message in `data[start:end]`, and notes where the things of interest are.
 
-    header: Header = _NO_HEADER
-    annotations: dict[Any, Any] = field(default_factory=dict)
-    properties: Properties = _NO_PROPERTIES
-    application: dict[Any, Any] = field(default_factory=dict)
-    places: dict[int, int] = field(default_factory=dict)  # Where each section's value starts.
-    end: int = 0  # Where the first body section starts.
-    kind: BodyKind = "sections"
-    cut: int = 0
+    An attribute that ends in `_at` is a position in `data`, or 0 if the message lacks that value.
+    """
+
+    def __init__(self, data: bytes, start: i64, end: i64) -> None:
+        self.data = data
+        self.start = start
+        self.durable = False
+        self.priority: i64 = ABSENT
+        self.ttl_ms: i64 = ABSENT
+        self.annotations_at: i64 = 0
+        self.application_at: i64 = 0
+        self.message_id_at: i64 = 0
+        self.user_id_at: i64 = 0
+        self.to_at: i64 = 0
+        self.subject_at: i64 = 0
+        self.reply_to_at: i64 = 0
+        self.correlation_id_at: i64 = 0
+        self.content_type_at: i64 = 0
+        self.content_encoding_at: i64 = 0
+        self.expiry_time_at: i64 = 0
+        self.creation_time_at: i64 = 0
+        self.group_id_at: i64 = 0
+        self.fact_headers: dict[str, Any] | None = None  # The headers that the store acts on.
+        # The section at which `read_until` stopped: its start, its code and its value.
+        self.rest = start
+        self.next_code: i64 = 0
+        self.next_value_at: i64 = 0
+        self.cut = end
+        self._has_string_keys = False
+        self._reader = Reader(data, start, end)
+
+    def read_until(self, stop_code: i64) -> None:
+        """Reads the sections before PROPERTIES, or all those before the body with DATA."""
+        reader = self._reader
+        previous: i64 = 0
+        while reader.at < reader.end:
+            code = _section_code(reader)
+            if code >= stop_code:
+                self.next_code, self.next_value_at = code, reader.at
+                return
+            if code <= previous:
+                raise malformed("a message's sections are repeated or out of order")
+            previous = code
+            if code == HEADER:
+                self._read_header(reader)
+            elif code == PROPERTIES:
+                self._read_properties(reader)
+            elif code == MESSAGE_ANNOTATIONS:
+                self.annotations_at = self._read_map("message-annotations", True)
+            elif code == APPLICATION_PROPERTIES:
+                self.application_at = self._read_map("application-properties", False)
+            else:
+                reader.skip()
+            self.rest = reader.at
+
+    def read_all(self) -> None:
+        """Checks the whole message, so that no consumer can choke on it, and finds its cut."""
+        self.read_until(DATA)
+        reader = self._reader
+        if self.rest - self.start > HEAD_BYTES_MAX:
+            text = f"the sections before the body take more than {HEAD_BYTES_MAX} bytes"
+            raise Refused(Code.TOO_LARGE, text)
+        self.cut = self.rest
+        if not self.next_code:
+            return
+        reader.renew_budget()
+        at = reader.skip()
+        is_binary = self.data[at] in BINARIES and self.next_code in (DATA, VALUE)
+        is_text = self.data[at] in STRINGS and self.next_code == VALUE
+        if reader.at == reader.end and (is_binary or is_text):
+            self.cut = codec.content_at(self.data, at)
+        else:
+            read_body(Reader(self.data, self.rest, reader.end))
+
+    def before_cut(self) -> bytes:
+        """Annotation keys that are strings become symbols, as some clients refuse strings."""
+        data, start = self.data, self.start
+        if not self._has_string_keys:
+            return data[start : self.cut]
+        mended = bytearray(data[start : self.cut])
+        at = codec.content_at(data, self.annotations_at)
+        while at < codec.end_at(data, self.annotations_at):
+            if data[at] in STRINGS:
+                mended[at - start] += codec.SYMBOL - codec.STRING
+            at = codec.end_at(data, codec.end_at(data, at))
+        return bytes(mended)
+
+    def _read_header(self, reader: Reader) -> None:
+        reader.enter("header", LISTS)
+        self.durable = reader.flag("durable")
+        if reader.items_left:
+            self.priority = reader.number("priority", 255)
+            self.ttl_ms = reader.number("ttl")
+            reader.flag("first-acquirer")
+            reader.number("delivery-count")
+        reader.leave()
+
+    def _read_properties(self, reader: Reader) -> None:
+        reader.enter("properties", LISTS)
+        self.message_id_at = reader.field("message-id", _MESSAGE_IDS)
+        if reader.items_left:
+            self.user_id_at = reader.field("user-id", BINARIES)
+            self.to_at = reader.field("to", TEXTS)
+            self.subject_at = reader.field("subject", TEXTS)
+            self.reply_to_at = reader.field("reply-to", TEXTS)
+            self.correlation_id_at = reader.field("correlation-id", _MESSAGE_IDS)
+            self.content_type_at = reader.field("content-type", TEXTS)
+            self.content_encoding_at = reader.field("content-encoding", TEXTS)
+            self.expiry_time_at = reader.field("absolute-expiry-time", INTEGERS)
+            self.creation_time_at = reader.field("creation-time", INTEGERS)
+            self.group_id_at = reader.field("group-id", TEXTS)
+            reader.number("group-sequence")
+            reader.field("reply-to-group-id", TEXTS)
+        reader.leave()
+
+    def _read_map(self, name: str, is_annotations: bool) -> i64:
+        """Returns the map's position, or 0 if a null stands in its place."""
+        data, reader = self.data, self._reader
+        map_at = reader.at
+        if map_at < reader.end and data[map_at] == NULL:
+            reader.skip()
+            return 0
+        annotated = None if self.fact_headers is None else self.fact_headers.copy()
+        reader.enter(name, MAPS)
+        while reader.items_left:
+            key_at = reader.item()
+            value_at = reader.at
+            reader.item()
+            if not key_at or data[key_at] not in (_ANNOTATION_KEYS if is_annotations else TEXTS):
+                raise malformed(f"{name} must be a map with text keys")
+            at = codec.content_at(data, key_at)
+            if is_annotations and data[key_at] in STRINGS:
+                if not is_ascii(data, at, value_at):
+                    raise malformed("the keys of message-annotations must be ASCII")
+                self._has_string_keys = True
+            if at + 2 < value_at and data[at] == ord("x") and data[at + 1] == ord("-"):
+                self._note_fact(data[at:value_at], value_at)
+        reader.leave()
+        if annotated is not None and self.fact_headers is not None:
+            self.fact_headers.update(annotated)  # An annotation outranks an application property.
+        return map_at
+
+    def _note_fact(self, key: bytes, value_at: i64) -> None:
+        name = _FACT_HEADERS.get(key)
+        if name is not None:
+            if self.fact_headers is None:
+                self.fact_headers = {}
+            self.fact_headers[name] = codec.plain_at(self.data, value_at)
 
 
-def section_at(data: bytes, at: int) -> tuple[int, int]:
-    """A section's code, and where its value starts."""
-    if data[at : at + 2] == b"\0\x53" and at + 2 < len(data):
-        descriptor, value_at = data[at + 2], at + 3
-    elif data[at]:
+def _section_code(reader: Reader) -> i64:
+    if reader.data[reader.at]:
         raise malformed("a message holds something that is no section")
-    else:
-        decoder = Decoder(data, at + 1)
-        descriptor, value_at = decoder.read(), decoder.at
-    if not isinstance(descriptor, int | str) or descriptor not in _CODES:
-        raise malformed(f"unknown message section {descriptor!r:.60}")
-    return _CODES[descriptor], value_at
+    code = reader.descriptor(_CODES)
+    if code < HEADER or code > FOOTER:
+        raise malformed("unknown message section")
+    return code
 
 
-def _keyed(value: Any, what: str, *key_types: type) -> dict[Any, Any]:
-    if value is None:
-        return {}
-    if not isinstance(value, dict) or not all(type(key) in key_types for key in value):
-        raise malformed(f"{what} must be a map with text keys")
-    return value
-
-
-def read_head(data: bytes, size: int) -> Head:
-    """`size` is that of the whole message, of which `data` may be just the part before the cut."""
-    head = Head()
-    decoder = Decoder(data)
-    previous = at = 0
-    while at < len(data):
-        code, decoder.at = section_at(data, at)
-        if code >= DATA:
-            break
-        if code <= previous:
-            raise malformed("a message's sections are repeated or out of order")
-        head.places[code], previous = decoder.at, code
-        value = decoder.read()
-        if code == HEADER:
-            head.header = from_fields(Header, value)
-        elif code == PROPERTIES:
-            head.properties = from_fields(Properties, value)
-        elif code == APPLICATION_PROPERTIES:
-            head.application = _keyed(value, "application-properties", str, Symbol)
-        elif code == MESSAGE_ANNOTATIONS:
-            head.annotations = _keyed(value, "message-annotations", Symbol, str, ULong)
-        at = decoder.at
-    head.end = head.cut = at
-    if at < len(data) and decoder.at < len(data):
-        kind = _PLAIN_BODIES.get((code, data[decoder.at]))
-        if kind is not None and (content := span(data, decoder.at))[1] == size:
-            head.kind, head.cut = kind, content[0]
-    return head
-
-
-def read_body(data: bytes, at: int = 0) -> list[tuple[int, Any]]:
-    """The codes and values of the body sections, and of the footer."""
-    decoder = Decoder(data, at)
-    sections: list[tuple[int, Any]] = []
-    while decoder.at < len(data):
-        code, decoder.at = section_at(data, decoder.at)
-        previous = sections[-1][0] if sections else None
+def read_body(reader: Reader) -> list[tuple[int, int]]:
+    """Checks body sections and a footer. Returns the code and position of each but the footer."""
+    found: list[tuple[int, int]] = []
+    previous: i64 = 0
+    while reader.at < reader.end:
+        code = _section_code(reader)
         repeats = code == previous and code in (DATA, SEQUENCE)
-        if code < DATA or not (previous is None or repeats or previous < code == FOOTER):
+        if code < DATA or (previous and not repeats and not previous < code == FOOTER):
             raise malformed("a message's sections are repeated or out of order")
-        decoder.spend(1)
-        value = decoder.read()
-        if code != VALUE and type(value) is not _BODY_TYPES[code]:
+        previous = code
+        reader.spend(1, 0)
+        at = reader.skip()
+        if code != VALUE and reader.data[at] not in _BODY_CONSTRUCTORS[code]:
             raise malformed(f"section {_NAMES[code - HEADER]} has the wrong type")
-        sections.append((code, value))
-    return sections
+        if code != FOOTER:
+            found.append((code, at))
+    return found
 
 
-def is_utf8(text: bytes) -> bool:
-    try:
-        return text.isascii() or bool(text.decode())
-    except UnicodeDecodeError:
-        return False
-
-
-def split(message: bytes) -> tuple[Head, bytes, bytes]:
-    """Checks a whole message, so that no consumer can choke on it, and cuts it in two."""
-    head = read_head(message, len(message))
-    if head.end > HEAD_BYTES_MAX:
-        text = f"the sections before the body take more than {HEAD_BYTES_MAX} bytes"
-        raise Refused(Code.TOO_LARGE, text)
-    properties, body = message[: head.cut], message[head.cut :]
-    if head.kind == "sections":
-        read_body(body)
-    elif head.kind == "text" and not is_utf8(body):
-        raise malformed("the body is a string, but not UTF-8")
-    if any(type(key) is str for key in head.annotations):
-        properties = _with_symbol_keys(properties, head.places[MESSAGE_ANNOTATIONS])
-    return head, properties, body
-
-
-def _with_symbol_keys(properties: bytes, annotations_at: int) -> bytes:
-    """Some clients send strings as annotation keys, which others refuse to read."""
-    mended = bytearray(properties)
-    for key, key_at, _, _ in entries_at(properties, annotations_at):
-        if mended[key_at] in (0xA1, 0xB1):
-            if not key.isascii():
-                raise malformed("the keys of message-annotations must be ASCII")
-            mended[key_at] += 2
-    return bytes(mended)
+def write_header(
+    out: BytesWriter, durable: bool, priority: i64, ttl_ms: i64, first_acquirer: bool, count: i64
+) -> None:
+    codec.write_descriptor(out, HEADER)
+    out.append(0xC0)
+    out.append(10 + (priority != ABSENT) + 4 * (ttl_ms != ABSENT))
+    out.append(5)
+    codec.write_flag(out, durable)
+    if priority == ABSENT:
+        out.append(NULL)
+    else:
+        out.append(0x50)
+        out.append(priority)
+    if ttl_ms == ABSENT:
+        out.append(NULL)
+    else:
+        codec.write_uint(out, ttl_ms)
+    codec.write_flag(out, first_acquirer)
+    codec.write_uint(out, count)

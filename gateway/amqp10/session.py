@@ -1,300 +1,204 @@
-"""An AMQP session: its windows, its links and its unsettled deliveries.
+"""An AMQP session: it takes each frame to its link, and settles the broker's deliveries."""
 
-It is called a channel here, because the core's `Session` is a whole connection.
-"""
+# Compiled by mypyc.
 
 import asyncio
-from collections import deque
-from collections.abc import Awaitable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable
+from typing import Any, Final, final
 
-from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
+from mypy_extensions import i64
+
+from keepwhile.actors.model.vocabulary import Code, Refused
+from keepwhile.gateway.amqp10 import codec, consuming, wire
 from keepwhile.gateway.amqp10.attaching import attach_link
-from keepwhile.gateway.amqp10.composites import (
-    RECEIVER,
-    SENDER,
-    SERIAL_MASK,
-    Accepted,
-    Attach,
-    Begin,
-    Detach,
-    Disposition,
-    End,
-    Error,
-    Flow,
-    Modified,
-    Received,
-    Rejected,
-    Terminal,
-    Transfer,
-    frame,
+from keepwhile.gateway.amqp10.codec import UINT_MAX
+from keepwhile.gateway.amqp10.composites import Attach, Begin, Detach, End, Error, recognise
+from keepwhile.gateway.amqp10.errors import error_of, framing_error
+from keepwhile.gateway.amqp10.link import (
+    INCOMING_WINDOW,
+    OUTGOING_WINDOW,
+    Batching,
+    Channel,
+    Link,
+    Work,
 )
-from keepwhile.gateway.amqp10.errors import Violation, error_of, shortened
-from keepwhile.gateway.amqp10.incoming import IncomingLink, PublisherLink
-from keepwhile.gateway.amqp10.link import Link, serial_difference
-from keepwhile.gateway.amqp10.outgoing import ConsumerLink
-from keepwhile.gateway.amqp10.values import plain
+from keepwhile.gateway.amqp10.management import ReplyLink
+from keepwhile.gateway.amqp10.publishing import PublisherLink
+from keepwhile.gateway.amqp10.reader import ABSENT
 from keepwhile.gateway.core.channels import describe_channel
-from keepwhile.gateway.core.consumer import Consumer
-from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.unsettled import Unsettled
 
-if TYPE_CHECKING:
-    from keepwhile.gateway.amqp10.connection import Amqp10Connection
-
-HANDLE_MAX = 4095
-LINKS_PER_CONNECTION_MAX = 10_000
-# In transfer frames. Memory is bounded by the core's byte credit, so this only has to be ample.
-WINDOW = 1 << 20
-_OUTGOING_WINDOW = (1 << 31) - 1
+HANDLE_MAX: Final = 4095
+LINKS_PER_CONNECTION_MAX: Final = 10_000
+_SETTLED_PER_TURN_MAX: Final = 4096
 
 
-class Channel:
-    def __init__(
-        self, connection: "Amqp10Connection", session: Session, number: int, begin: Begin
-    ) -> None:
-        self.connection = connection
-        self.session = session
-        self.number = number
-        self.open = True
-        self.links: dict[int, Link] = {}
-        self.unsettled = Unsettled(first_tag=0)
-        self.room = int(begin.incoming_window)  # For transfer frames to the client.
-        # The rest of a message that the window cut short. With any, there is no room.
-        self.sending: deque[bytes] | None = None
-        self._awaiting_room: dict[Link, None] = {}
-        self._next_outgoing_id = 0
-        self._next_incoming_id = self._window_start = int(begin.next_outgoing_id)
-        self.send(Begin(number, 0, WINDOW, _OUTGOING_WINDOW, HANDLE_MAX))
+@final
+class Amqp10Session(Batching):
+    """Owns the links of one channel. The core's `Session` is something else: a whole connection.
 
-    # Output.
+    A link keeps its handle until the client detaches it, even if the broker has closed it. Once the
+    channel is closed, frames are dropped until the client's `end` comes.
+    """
 
-    def write(self, frames: bytes) -> None:
-        if frames and self.open:
-            self.connection.write(frames)
+    def __init__(self, channel: Channel, begin: Begin) -> None:
+        super().__init__()
+        self.channel = channel
+        self._links: dict[int, Link] = {}
+        self._reply_links: dict[str, ReplyLink] = {}
+        # The tags that this read has accepted so far. A tag is a delivery id that never wraps.
+        self._accepted_first: i64 = 0
+        self._accepted_end: i64 = 0
+        channel.begin(begin.next_outgoing_id, begin.incoming_window)
+        channel.send(Begin(channel.number, 0, INCOMING_WINDOW, OUTGOING_WINDOW, HANDLE_MAX))
 
-    def send(self, performative: Any) -> None:
-        self.write(self.frame(performative))
-
-    def frame(self, performative: Any) -> bytes:
-        while len(framed := frame(self.number, performative)) > self.connection.frame_max:
-            holder = getattr(performative, "state", performative)
-            error = getattr(holder, "error", None)
-            if error is None or (error := shortened(error)) is None:
-                text = f"an answer takes {len(framed)} bytes, more than the client's max-frame-size"
-                raise Violation("amqp:frame-size-too-small", text)
-            if holder is performative:
-                performative = performative._replace(error=error)
-            else:
-                performative = performative._replace(state=Rejected(error))
-        return framed
-
-    def flow_frame(self, *link_state: Any, **more: Any) -> bytes:
-        self._window_start = self._next_incoming_id
-        incoming, outgoing = self._next_incoming_id, self._next_outgoing_id
-        state = (incoming & SERIAL_MASK, WINDOW, outgoing & SERIAL_MASK, _OUTGOING_WINDOW)
-        return frame(self.number, Flow(*state, *link_state, **more))
-
-    def count_transfers(self, count: int) -> None:
-        """Frames that join a run are counted when it is published, and others as they come."""
-        self._next_incoming_id += count
-        if self._next_incoming_id - self._window_start > WINDOW // 2:
-            self.write(self.flow_frame())
-
-    def send_single_frames(self, frames: bytes, count: int) -> None:
-        self.room -= count
-        self._next_outgoing_id += count
-        self.write(frames)
-
-    def send_transfers(self, frames: list[bytes]) -> None:
-        """The frames of one message, as far as the window allows."""
-        self.sending = deque(frames)
-        self._send_rest()
-
-    def _send_rest(self) -> None:
-        while self.sending and self.room > 0:
-            self.send_single_frames(self.sending.popleft(), 1)
-        if not self.sending:
-            self.sending = None
-
-    def abort_transfers(self, start: bytes) -> None:
-        """Drops the unsent frames of the link whose transfers have this start."""
-        if self.sending and self.sending[0].startswith(start, 4):
-            self.sending = None
-
-    def await_room(self, link: Link) -> None:
-        self._awaiting_room[link] = None
-
-    # Input.
-
-    def handle(self, performative: Any, whole: bytes, payload_at: int) -> None:
-        if not self.open:
-            return
-        if isinstance(performative, Transfer):
-            self._on_transfer(performative, whole, payload_at)
-        elif isinstance(performative, Flow):
-            self.connection.intake.learn_control(whole, self, performative)
-            self.on_flow(performative)
-        elif isinstance(performative, Disposition):
-            self._on_disposition(performative, whole)
-        elif isinstance(performative, Attach):
-            self._on_attach(performative)
-        else:
-            self._on_detach(performative)
-
-    def _link(self, handle: int) -> Link | None:
-        link = self.links.get(handle)
+    def _link(self, handle: i64) -> Link | None:
+        link = self._links.get(handle)
         if link is None:
-            self.fail(Error("amqp:session:unattached-handle", f"no link has handle {handle}"))
+            self._fail(Error("amqp:session:unattached-handle", f"no link has handle {handle}"))
         return link
 
-    def _on_attach(self, attach: Attach) -> None:
-        if attach.handle > HANDLE_MAX:
-            text = f"handle {attach.handle} is above the handle-max of {HANDLE_MAX}"
-            raise Violation("amqp:connection:framing-error", text)
-        if attach.handle in self.links:
-            self.fail(Error("amqp:session:handle-in-use", f"handle {attach.handle} is in use"))
-            return
-        if self.connection.link_count >= LINKS_PER_CONNECTION_MAX:
-            text = f"a connection may have {LINKS_PER_CONNECTION_MAX} links at most"
-            raise Refused(Code.LIMIT, text)
-        self.connection.link_count += 1
-        self.connection.run(attach_link(self, attach))
-
-    def _on_detach(self, detach: Detach) -> None:
-        link = self._link(detach.handle)
-        if link is None:
-            return
-        del self.links[detach.handle]
-        self.connection.link_count -= 1
-        if link.open:
-            self._answer_after(link.close(), Detach(detach.handle, detach.closed))
-
-    def on_end(self) -> None:
-        if self.open:
-            self._answer_after(self.close(), End())
-
-    def _answer_after(self, waits: list[Awaitable[Any]], answer: Detach | End) -> None:
-        """So that a client which has its answer finds the queues that it kept alive gone."""
-
-        async def answer_later() -> None:
-            await asyncio.gather(*map(asyncio.shield, waits), return_exceptions=True)
-            self.connection.write(frame(self.number, answer))
-
-        if waits:
-            self.connection.run(answer_later())
-        else:
-            self.connection.write(frame(self.number, answer))
-
-    def close(self) -> list[Awaitable[Any]]:
-        self.open = False
-        self.connection.intake.forget()
-        links, self.links = self.links, {}
-        self.connection.link_count -= len(links)
-        return [wait for link in links.values() for wait in link.close()]
-
-    def fail(self, error: Error) -> None:
-        for link in list(self.links.values()):
-            if isinstance(link, PublisherLink):
-                link.flush()
-        self.send(End(error))
-        self.close()
-
-    def _on_transfer(self, transfer: Transfer, whole: bytes, payload_at: int) -> None:
+    def on_transfer(
+        self, transfer: wire.Transfer, data: bytes, start: i64, end: i64
+    ) -> Work | None:
         link = self._link(transfer.handle)
-        if link is None:
-            return
-        head = None
-        if not isinstance(link, IncomingLink):
-            link.fail(
-                Error("amqp:not-allowed", "a transfer came on a link that the broker sends on")
-            )
-        elif link.open:
-            is_whole = link.partial is None
+        self.channel.count_incoming_transfer()
+        if link is not None and link.open:
             try:
-                head = link.on_transfer(transfer, whole[payload_at:])
+                return link.on_transfer(transfer, data, start, end)
             except Refused as refused:
-                link.flush()
                 link.fail(error_of(refused))
-            if head is not None and is_whole and isinstance(link, PublisherLink):
-                self.connection.intake.learn_transfer(whole, link, transfer.settled, head)
-        if head is None:
-            self.count_transfers(1)
+        return None
 
-    def on_flow(self, flow: Flow) -> None:
-        in_flight = serial_difference(self._next_outgoing_id, flow.next_incoming_id or 0)
-        self.room = flow.incoming_window - in_flight
-        if self.sending:
-            self._send_rest()
-        if self._awaiting_room and self.room > 0:
-            waiting, self._awaiting_room = list(self._awaiting_room), {}
-            # They take turns at being first, so that one link cannot starve the others.
-            for each in waiting[1:] + waiting[:1]:
-                self.connection.defer(each)
-        if flow.handle is None:
+    def on_flow(self, flow: wire.Flow) -> None:
+        self.channel.on_flow(flow)
+        if flow.handle == ABSENT:
             if flow.echo:
-                self.connection.flush()
-                self.write(self.flow_frame())
+                self.channel.send_flow([])
         elif (link := self._link(flow.handle)) is not None and link.open:
             link.on_flow(flow)
 
-    def _tag(self, delivery_id: int) -> int:
-        """Tags are delivery ids that never wrap around."""
-        next_tag = self.unsettled.next_tag
-        return next_tag - serial_difference(next_tag, delivery_id)
+    def on_disposition(self, disposition: wire.Disposition) -> Work | None:
+        if not disposition.from_receiver:
+            return None
+        if disposition.outcome == ABSENT and not disposition.settled:
+            return None
+        next_tag: i64 = self.channel.unsettled.next_tag
+        first = next_tag - wire.serial_difference(next_tag, disposition.first)
+        end = min(first + (disposition.last - disposition.first & UINT_MAX) + 1, next_tag)
+        if end - first > _SETTLED_PER_TURN_MAX:
+            self.flush()
+            return self._settle_in_steps(disposition, first, end)
+        if disposition.outcome != wire.ACCEPTED:
+            self.flush()
+            self._settle(first, end, _state_of(disposition))
+        elif first < end:
+            if first != self._accepted_end:
+                self.flush()
+                self._accepted_first = first
+            self._accepted_end = end
+            self.channel.totals.defer(self)
+            if end - self._accepted_first >= _SETTLED_PER_TURN_MAX:
+                self.flush()
+        self._settle_second(disposition)
+        return None
 
-    def accept(self, firsts: Sequence[int], lasts: Sequence[int]) -> None:
-        """Settles ranges of deliveries as accepted. Mostly each follows on from the last."""
-        low = following = firsts[0]
-        if firsts == lasts and firsts == tuple(range(low, low + len(firsts))):
-            following += len(firsts)
-        else:
-            for first, last in zip(firsts, lasts, strict=True):
-                if first != following:
-                    self.unsettled.settle(self._tag(low), self._tag(low) + following - low)
-                    low = first
-                following = first + (last - first & SERIAL_MASK) + 1
-        tag = self._tag(low)
-        self.unsettled.settle(tag, tag + following - low)
+    def flush(self) -> None:
+        first, end = self._accepted_first, self._accepted_end
+        if first < end:
+            self._accepted_first = end
+            self.channel.unsettled.settle(first, end)
 
-    def _on_disposition(self, disposition: Disposition, whole: bytes) -> None:
-        role, first, last, settled, state = disposition
-        outcome = None if isinstance(state, Received) else state
-        if role != RECEIVER or (outcome is None and not settled):
+    def _settle(self, first: i64, end: i64, state: Any) -> None:
+        for consumer, low, high in self.channel.unsettled.take(first, end):
+            consuming.settle(consumer, low, high, state)
+
+    async def _settle_in_steps(self, disposition: wire.Disposition, first: int, end: int) -> None:
+        """A wide range may hold any number of deliveries, so other clients get turns meanwhile."""
+        state = _state_of(disposition)
+        tags = self.channel.unsettled.tags
+        while first < end:
+            is_unsettled, edge = tags.run_at(first)
+            low = first if is_unsettled else min(edge, end)
+            first = min(low + _SETTLED_PER_TURN_MAX, end)
+            self._settle(low, first, state)
+            await asyncio.sleep(0)
+        self._settle_second(disposition)
+
+    def _settle_second(self, disposition: wire.Disposition) -> None:
+        """A receiver that has left a delivery unsettled waits for us to settle it first."""
+        if not disposition.settled:
+            data, at = disposition.data, disposition.state_at
+            state = data[at : codec.end_at(data, at)]
+            if len(state) > self.channel.frame_max - wire.DISPOSITION_BYTES:
+                state = wire.bare_state(disposition.outcome)
+            first, last = disposition.first, disposition.last
+            self.channel.write(wire.disposition(self.channel.number, False, first, last, state))
+
+    async def on_attach(self, attach: Attach) -> None:
+        totals = self.channel.totals
+        if attach.handle > HANDLE_MAX:
+            raise framing_error(f"handle {attach.handle} is above the handle-max of {HANDLE_MAX}")
+        if attach.handle in self._links:
+            self._fail(Error("amqp:session:handle-in-use", f"handle {attach.handle} is in use"))
             return
-        if settled and isinstance(outcome, Accepted):
-            self.connection.intake.learn_control(whole, self, disposition)
-        tag = self._tag(first)
-        count = 1 if last is None else (last - first & SERIAL_MASK) + 1
-        for consumer, low, high in self.unsettled.take(tag, tag + count):
-            consumer.settle(low, high, *_meaning(outcome, consumer))
-        if not settled:
-            self.send(Disposition(SENDER, first, last, True, outcome))
+        if totals.links >= LINKS_PER_CONNECTION_MAX:
+            text = f"a connection may have {LINKS_PER_CONNECTION_MAX} links at most"
+            raise Refused(Code.LIMIT, text)
+        totals.links += 1
+        self._links[attach.handle] = await attach_link(self.channel, attach, self._reply_links)
+
+    async def on_detach(self, detach: Detach) -> None:
+        link = self._link(detach.handle)
+        if link is not None:
+            del self._links[detach.handle]
+            self.channel.totals.links -= 1
+            if link.open:
+                await _all_done(link.close())
+                self.channel.send(Detach(detach.handle, detach.closed))
+
+    async def on_end(self) -> None:
+        await _all_done(self._close_links())
+        self.channel.send(End())
+        self.channel.close()
+
+    def _fail(self, error: Error) -> None:
+        self.channel.totals.flush()
+        self._close_links()
+        self.channel.send(End(error))
+        self.channel.close()
+
+    def on_connection_closed(self) -> None:
+        self.channel.close()
+        for link in self._links.values():
+            link.temporary_queue = None  # It is exclusive, so it goes with the connection.
+        self._close_links()
+
+    def _close_links(self) -> list[Awaitable[Any]]:
+        # Otherwise each link would search all the unsettled deliveries for its own.
+        self.channel.unsettled = Unsettled()
+        links, self._links = self._links, {}
+        self.channel.totals.links -= len(links)
+        return [wait for link in links.values() for wait in link.close()]
 
     def describe(self) -> dict[str, Any]:
-        links = [link for link in self.links.values() if link.open]
+        links = [link for link in self._links.values() if link.open]
         publishers = [link for link in links if isinstance(link, PublisherLink)]
         return describe_channel(
-            self.number,
-            (link.consumer for link in links if isinstance(link, ConsumerLink)),
-            unacknowledged=self.unsettled.tags.count(),
-            unconfirmed=sum(link.unanswered for link in publishers),
+            self.channel.number,
+            [link.consumer for link in links if isinstance(link, consuming.ConsumerLink)],
+            unacknowledged=self.channel.unsettled.tags.count(),
+            unconfirmed=sum([int(link.unanswered) for link in publishers]),
             confirming=bool(publishers),
         )
 
 
-def _meaning(outcome: Terminal | None, consumer: Consumer) -> tuple[Outcome, dict[str, Any] | None]:
-    if outcome is None and isinstance(consumer.sink, ConsumerLink):
-        outcome = consumer.sink.default_outcome
-    if isinstance(outcome, Accepted):
-        return Outcome.ACK, None
-    if isinstance(outcome, Rejected):
-        return Outcome.REJECT, None
-    if not isinstance(outcome, Modified):
-        return Outcome.REQUEUE, None
-    annotations = {
-        str(key): plain(value)
-        for key, value in (outcome.message_annotations or {}).items()
-        if isinstance(key, str) and key.startswith("x-")
-    }
-    return Outcome.REJECT if outcome.undeliverable_here else Outcome.REQUEUE, annotations or None
+def _state_of(disposition: wire.Disposition) -> Any:
+    if disposition.outcome == ABSENT:
+        return None
+    return recognise(codec.value_at(disposition.data, disposition.state_at))
+
+
+async def _all_done(waits: list[Awaitable[Any]]) -> None:
+    """A client that has its answer must find the queues gone that its links kept alive."""
+    await asyncio.gather(*[asyncio.shield(wait) for wait in waits], return_exceptions=True)

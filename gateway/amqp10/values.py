@@ -147,3 +147,17 @@ def plain(value: Any) -> Any:
         return value.urn
     bases: tuple[type, ...] = (str, int, float, bytes)
     return next(base(value) for base in bases if isinstance(value, base))
+
+
+def nearest(value: Any) -> Any:
+    """Finds an AMQP type for a value of the neutral form that has none of its own."""
+    if isinstance(value, datetime):
+        return Timestamp.of(value)
+    if isinstance(value, Decimal):
+        return Decimal128.of(value) or str(value)
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, tuple):
+        return list(value)
+    bases: tuple[type, ...] = (str, bytes, int, float, list, dict)
+    return next((base(value) for base in bases if isinstance(value, base)), None)

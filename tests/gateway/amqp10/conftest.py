@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pika
 import pytest
 
-from keepwhile.gateway.amqp10 import composites as amqp
+from tests.gateway.amqp10 import amqp
 from tests.gateway.amqp10.wire import Wire, greeting
 
 

@@ -10,6 +10,9 @@ from hypothesis import strategies as st
 from keepwhile.actors.model.vocabulary import Refused
 from keepwhile.gateway.amqp10 import codec, sections
 from keepwhile.gateway.amqp10 import values as v
+from keepwhile.gateway.amqp10.reader import ELEMENTS_MAX
+from tests.gateway.amqp10.amqp import decode
+from tests.gateway.amqp10.wire import checked
 
 proton = pytest.importorskip("proton")
 Data = proton.Data
@@ -128,11 +131,12 @@ def by_proton(value):
 @given(pairs)
 def test_each_codec_reads_what_the_other_wrote(pair):
     ours, theirs = pair
-    assert typed(codec.decode(by_proton(theirs))) == typed(ours)
+    assert typed(decode(by_proton(theirs))) == typed(ours)
+    assert repr(codec.plain_at(by_proton(theirs), 0)) == repr(v.plain(ours))
     encoded, read = codec.encode(ours), Data()
     assert read.decode(encoded) == len(encoded)
     assert bytes(read.encode()) == by_proton(theirs)
-    assert codec.span(encoded, 0)[1] == len(encoded)
+    assert codec.end_at(bytes(encoded), 0) == len(encoded)
 
 
 @settings(max_examples=150)
@@ -140,14 +144,14 @@ def test_each_codec_reads_what_the_other_wrote(pair):
 def test_damaged_bytes_are_read_or_refused(pair, data):
     encoded = bytearray(codec.encode(pair[0]))
     with pytest.raises(Refused):
-        codec.decode(bytes(encoded[: data.draw(st.integers(0, len(encoded) - 1))]))
+        decode(bytes(encoded[: data.draw(st.integers(0, len(encoded) - 1))]))
     encoded[data.draw(st.integers(0, len(encoded) - 1))] = data.draw(unsigned(8))
     try:
-        value = codec.decode(bytes(encoded))
+        value = decode(bytes(encoded))
     except Refused:
         return
-    assert codec.span(encoded, 0)[1] == len(encoded)
-    assert codec.encode(codec.decode(codec.encode(value))) == codec.encode(value)
+    assert codec.end_at(bytes(encoded), 0) == len(encoded)
+    assert codec.encode(decode(codec.encode(value))) == codec.encode(value)
     codec.encode(v.plain(value))
 
 
@@ -155,9 +159,9 @@ def test_arrays_of_compounds_and_keys_of_any_type():
     nested = v.Array(v.Array, [v.Array(dict, [{"a": 1}]), v.Array(list, [[], [None]])])
     read = Data()
     read.decode(codec.encode(nested))
-    assert typed(codec.decode(bytes(read.encode()))) == typed(nested)
-    list_as_key = b"\xc1\x06\x02\xc0\x02\x01\x41\x42"
-    assert codec.encode(codec.decode(list_as_key)) == list_as_key
+    assert typed(decode(bytes(read.encode()))) == typed(nested)
+    list_as_key = b"\xd1\0\0\0\x09\0\0\0\x02\xc0\x02\x01\x41\x42"
+    assert codec.encode(decode(list_as_key)) == list_as_key
 
 
 @pytest.mark.parametrize(
@@ -182,8 +186,8 @@ def nested_lists(depth):
 
 
 def test_values_at_the_limits_are_read():
-    assert codec.decode(nested_lists(32))
-    assert len(codec.decode(codec.encode([None] * codec.ELEMENTS_MAX))) == codec.ELEMENTS_MAX
+    assert decode(nested_lists(32))
+    assert len(decode(codec.encode([None] * ELEMENTS_MAX))) == ELEMENTS_MAX
 
 
 @pytest.mark.parametrize(
@@ -207,7 +211,7 @@ def test_values_at_the_limits_are_read():
 )
 def test_bad_values_are_refused_with_their_cause(encoded, cause):
     with pytest.raises(Refused, match=cause):
-        codec.decode(encoded)
+        decode(encoded)
 
 
 @pytest.mark.parametrize(
@@ -230,4 +234,4 @@ def test_bad_values_are_refused_with_their_cause(encoded, cause):
 )
 def test_bad_messages_are_refused_with_their_cause(message, cause):
     with pytest.raises(Refused, match=cause):
-        sections.split(message)
+        checked(message)

@@ -5,12 +5,12 @@ import struct
 import pytest
 
 from keepwhile.actors.model.vocabulary import Code, Refused
-from keepwhile.gateway.amqp10 import codec, incoming, sections
-from keepwhile.gateway.amqp10 import composites as amqp
-from keepwhile.gateway.amqp10.connection import AMQP_HEADER, SASL_HEADER
+from keepwhile.gateway.amqp10 import codec, publishing
 from keepwhile.gateway.amqp10.errors import closing_error
 from keepwhile.gateway.amqp10.values import Symbol
-from tests.gateway.amqp10.wire import data, greeting, receiver, sender, transfer
+from keepwhile.gateway.amqp10.wire import AMQP_HEADER, SASL_HEADER
+from tests.gateway.amqp10 import amqp
+from tests.gateway.amqp10.wire import checked, data, greeting, receiver, sender, transfer
 from tests.harness.support import eventually
 
 
@@ -58,8 +58,8 @@ def test_the_bare_message_keeps_every_byte(dial, queue, body):
     wire.flow(1, 0, 3)
     for _ in range(3):
         wire.until(amqp.Transfer)
-        head = sections.read_head(wire.payload, len(wire.payload))
-        assert wire.payload[codec.span(wire.payload, head.places[0x72])[1] :] == bare
+        annotations_at = checked(wire.payload).annotations_at
+        assert wire.payload[codec.end_at(wire.payload, annotations_at) :] == bare
 
 
 def test_deliveries_stop_at_the_credit_and_echo_tells_the_state(dial, channel, queue):
@@ -102,7 +102,7 @@ def test_the_session_window_stops_a_message_between_its_frames(dial, queue):
         wire.flow(window=0, echo=True)
         assert wire.until(amqp.Flow).next_outgoing_id == wire.transfers
     assert not piece.more
-    assert [sections.split(each)[2] for each in pieces.values()] == [b"\0" * 1000, b"\1" * 1000]
+    assert [each[checked(each).cut :] for each in pieces.values()] == [b"\0" * 1000, b"\1" * 1000]
 
 
 def test_credit_that_is_taken_back_frees_its_messages_for_others(dial, channel, queue):
@@ -132,7 +132,7 @@ def test_a_publishers_counters_wrap_around_and_its_credit_is_renewed(dial, chann
     start = 2**32 - 100
     wire = dial(first_transfer=start)
     wire.attach(sender(queue, initial_delivery_count=start))
-    count = incoming.CREDIT // 4
+    count = publishing.CREDIT // 4
     wire.send(*(transfer((start + n) % 2**32, data(b"m")) for n in range(count)))
     answered = granted = 0
     while answered < count or not granted:
@@ -143,7 +143,7 @@ def test_a_publishers_counters_wrap_around_and_its_credit_is_renewed(dial, chann
         else:
             assert answer.first == (start + answered) % 2**32
             answered += answer.last - answer.first + 1
-    assert granted > incoming.CREDIT
+    assert granted > publishing.CREDIT
     assert ready(channel) == count
 
 
@@ -298,7 +298,7 @@ def test_each_message_of_a_run_gets_its_own_route_and_annotations(dial, channel,
     for key, notes in sent:
         wire.until(amqp.Transfer)
         added = {"x-exchange": "amq.fanout", "x-routing-key": key}
-        assert sections.split(wire.payload)[0].annotations == notes | added
+        assert codec.value_at(wire.payload, checked(wire.payload).annotations_at) == notes | added
 
 
 def test_a_symbol_in_place_of_a_string_is_taken_as_one(dial, broker, vhost):

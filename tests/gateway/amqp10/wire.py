@@ -4,8 +4,9 @@ import socket
 import struct
 
 from keepwhile.gateway.amqp10 import codec
-from keepwhile.gateway.amqp10 import composites as amqp
-from keepwhile.gateway.amqp10.connection import AMQP_HEADER, SASL_HEADER
+from keepwhile.gateway.amqp10.sections import Sections
+from keepwhile.gateway.amqp10.wire import AMQP_HEADER, SASL_HEADER
+from tests.gateway.amqp10 import amqp
 
 WIDE = 1_000_000
 
@@ -41,12 +42,10 @@ def data(body):
     return b"\0Su" + codec.encode(body)
 
 
-def parse_frame(whole):
-    """The performative (None in an empty frame) and the payload."""
-    if len(whole) == 8:
-        return None, b""
-    decoder = codec.Decoder(whole, 8)
-    return amqp.recognise(decoder.read()), whole[decoder.at :]
+def checked(message):
+    sections = Sections(message, 0, len(message))
+    sections.read_all()
+    return sections
 
 
 class Wire:
@@ -73,7 +72,7 @@ class Wire:
         if start.startswith(b"AMQP"):
             return start
         self.size = struct.unpack_from(">I", start)[0]
-        performative, self.payload = parse_frame(start + self.file.read(self.size - 8))
+        performative, self.payload = amqp.parse_frame(start + self.file.read(self.size - 8))
         self.transfers += isinstance(performative, amqp.Transfer)
         return performative
 
