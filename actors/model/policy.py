@@ -130,6 +130,15 @@ def _check_value(key: str, value: Any, what: str) -> None:
         raise Refused(Code.INVALID, f"invalid {what}: expected an interval such as '7D'")
 
 
+def typed_value(key: str, value: str | float) -> Any:
+    """STOMP and templates write "12", and spreadsheets 12.0, where a key takes a whole number."""
+    try:
+        parsed = msgspec.convert({key: value}, TopicPolicy, strict=False)
+    except msgspec.ValidationError:
+        return value
+    return getattr(parsed, key.replace("-", "_")) if key in TOPIC_KEYS else value
+
+
 def check_definition(definition: dict[str, Any]) -> None:
     """Refuses a policy with an unknown key or a bad value."""
     for key, value in definition.items():

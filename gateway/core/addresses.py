@@ -6,6 +6,8 @@
 A segment of a v2 address is percent-encoded. In a v1 address only %2F is, and stands for a slash.
 """
 
+# Compiled by mypyc.
+
 import re
 from typing import NamedTuple
 from urllib.parse import quote, unquote

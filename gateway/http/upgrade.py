@@ -17,7 +17,7 @@ from keepwhile.gateway.http.table import missing
 from keepwhile.gateway.http.websocket import WebSocket
 from keepwhile.gateway.mqtt.connection import MqttConnection
 from keepwhile.gateway.stomp.connection import StompConnection
-from keepwhile.gateway.stomp.frames import split_written
+from keepwhile.gateway.stomp.wire import split_written
 
 PATHS = ("/ws", "/mqtt", "/stomp")
 
@@ -48,7 +48,9 @@ async def upgrade(core: Core, request: web.Request) -> web.StreamResponse:
     if _SUBPROTOCOLS.get(subprotocol or "", request.path) == "/mqtt":
         websocket = WebSocket(socket, MqttConnection(core), None, peer)
     else:
-        websocket = WebSocket(socket, StompConnection(core), split_written, peer)
+        websocket = WebSocket(
+            socket, core.transport(StompConnection(core.front)), split_written, peer
+        )
     socket.set_protocol(websocket)
     websocket.connection_made(socket)
     return web.Response(status=101)

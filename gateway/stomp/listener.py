@@ -9,4 +9,4 @@ from keepwhile.gateway.stomp.connection import StompConnection
 
 
 async def serve(core: Core, bound: socket.socket, tls: ssl.SSLContext | None) -> Stop:
-    return await serve_stream(core, lambda: StompConnection(core), bound, tls)
+    return await serve_stream(core, lambda: StompConnection(core.front), bound, tls)

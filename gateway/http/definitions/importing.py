@@ -5,8 +5,6 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-import msgspec
-
 from keepwhile.actors.link.commands import Import, NamedBinding
 from keepwhile.actors.model import passwords, policy, records
 from keepwhile.actors.model.matchers import DELAYED, MATCHERS
@@ -279,18 +277,9 @@ def _spelled(table: schema.Table, names: Iterable[str]) -> schema.Table:
         if name and name.removeprefix("x-") in _WORDS and isinstance(value, str):
             value = value.strip().lower()
         elif name and isinstance(value, str | float):
-            value = _as_number(name.removeprefix("x-"), value)
+            value = policy.typed_value(name.removeprefix("x-"), value)
         spelled[name or key] = storable(value)
     return spelled
-
-
-def _as_number(key: str, value: str | float) -> Any:
-    """Templates write "12", and spreadsheets 12.0, where a policy key takes a whole number."""
-    try:
-        parsed = msgspec.convert({key: value}, policy.TopicPolicy, strict=False)
-    except msgspec.ValidationError:
-        return value
-    return getattr(parsed, key.replace("-", "_")) if key in policy.TOPIC_KEYS else value
 
 
 async def plan(core: Core, data: bytes, vhost: str | None, skip_unsupported: bool) -> Plan:

@@ -15,6 +15,7 @@ from keepwhile.gateway.core.message import storable
 from keepwhile.gateway.http import bodies, pacing
 from keepwhile.gateway.http.context import Context, exchange_name
 from keepwhile.gateway.http.table import Json, Role, bad_request, route
+from keepwhile.gateway.stomp import wire as stomp_wire
 
 _SEARCHED_MAX = 1000
 _ALL_EVENTS = 1 << 30  # A store's history has bounds of its own.
@@ -31,7 +32,6 @@ _FATES = (
     "cancelled",
     "deleted",
 )
-_STOMP_ESCAPES = str.maketrans({"\\": r"\\", ":": r"\c", "\n": r"\n", "\r": r"\r"})
 
 
 class Recent(Struct):
@@ -51,7 +51,7 @@ class _Sought:
 
     def __init__(self, text: str) -> None:
         self.ids: list[str | bytes] = [text]
-        spellings = [text.encode(), text.translate(_STOMP_ESCAPES).encode()]
+        spellings = [text.encode(), stomp_wire.escape(text)]
         with suppress(ValueError):
             identifier = uuid.UUID(text)
             self.ids.append(identifier.urn)

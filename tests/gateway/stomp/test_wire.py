@@ -104,7 +104,7 @@ def test_a_body_without_a_length_has_the_same_limit(strict_broker):
         assert [each.command for each in whole.rest()] == ["RECEIPT", "ERROR"]
         endless.write(send(b"x" * 1001)[:-1])
         assert endless.error().headers["x-code"] == "too_large"
-        assert "no login within" in silent.error().headers["message"]
+        assert b"no login within" in silent.error().body
 
 
 @pytest.mark.parametrize("length", [{}, {"content-length": 5_000_000}])
@@ -189,6 +189,83 @@ def test_a_rejection_is_reported_even_without_a_receipt(bare):
     error = client.error()
     assert error.headers["x-reason"] == "maxlen"
     assert "receipt-id" not in error.headers
+
+
+def test_an_ack_may_echo_the_content_length_of_its_message(bare):
+    client = bare()
+    client.write(frame("SUBSCRIBE", {"id": 0, "destination": "q", "ack": "client"}), send(b"hello"))
+    headers = client.read().headers
+    assert headers["content-length"] == "5"
+    client.write(frame("ACK", headers | {"id": headers["ack"], "receipt": "ack"}), DISCONNECT)
+    assert [each.headers["receipt-id"] for each in client.rest()] == ["ack", "bye"]
+    other = bare()
+    other.write(SUBSCRIBE, send(b"next"))
+    assert other.read().body == b"next"
+
+
+def test_stray_nuls_between_frames_are_ignored(bare):
+    client = bare()
+    client.write(b"\0", send(receipt=1), b"\0\n\0\r\n", send(receipt=2), b"\0", DISCONNECT)
+    assert [each.headers["receipt-id"] for each in client.rest()] == ["1", "2", "bye"]
+
+
+def test_the_receipts_of_acks_and_sends_keep_their_order(bare):
+    client = bare()
+    subscribe = frame("SUBSCRIBE", {"id": 0, "destination": "q", "ack": "client-individual"})
+    client.write(subscribe, send(), send(), send())
+    acks = [frame("ACK", {"id": client.read().headers["ack"], "receipt": n}) for n in "124"]
+    client.write(*acks[:2], send(destination="/topic/t", receipt=3), acks[2], frame("FETCH"))
+    assert [each.headers.get("receipt-id") for each in client.rest()] == [*"1234", None]
+
+
+def test_an_error_blames_only_a_frame_whose_head_was_read(bare):
+    client = bare()
+    client.write(send(receipt=1), b"\xff\n")
+    assert [each.headers.get("receipt-id") for each in client.rest()] == ["1", None]
+
+
+def test_the_server_is_rabbitmq_only_on_request(bare, strict_broker):
+    assert bare().connected.headers["server"].startswith("Keepwhile/")
+    with Bare(strict_broker, "/") as client:
+        assert client.connected.headers["server"] == "RabbitMQ/4.3.0"
+
+
+LOGIN = connect_frame()
+
+
+# RabbitMQ 4.2.5 answers these frames with these phrases.
+@pytest.mark.parametrize(
+    ("frames", "phrase", "sentence"),
+    [
+        (connect_frame(version="2.0"), "Version mismatch", "versions are 1.0"),
+        (connect_frame(passcode="wrong"), "Bad CONNECT", "login refused"),
+        (connect_frame("absent"), "Bad CONNECT", "vhost 'absent' not found"),
+        (send(), "Illegal command", "first frame must be"),
+        (LOGIN + frame("FETCH"), "Bad command", "unknown command"),
+        (LOGIN + frame("SEND"), "Missing destination", "'destination' header"),
+        (LOGIN + send(destination="/nowhere/q"), "Unknown destination", "not a valid"),
+        (LOGIN + send(destination="/topic/a/b"), "Invalid destination", "%2F"),
+        (LOGIN + send(destination="/exchange/absent/k"), "not_found", "NOT_FOUND - no exchange"),
+        (LOGIN + send(**{"user-id": "admin"}), "precondition_failed", "authenticated user"),
+        (LOGIN + frame("SUBSCRIBE", {"destination": "/queue/amq.x"}), "access_refused", "amq."),
+        (LOGIN + SUBSCRIBE * 2, "Duplicated subscription identifier", "'0' already"),
+        (LOGIN + frame("UNSUBSCRIBE", {"id": 0}), "No subscription found", "subscription '0'"),
+        (LOGIN + frame("UNSUBSCRIBE"), "Missing destination or id", "'id' header"),
+        (LOGIN + frame("ACK"), "Missing header", "'id' header"),
+        (LOGIN + frame("ACK", {"id": "abc-1"}), "Invalid header", "no message with that id"),
+        (LOGIN + frame("BEGIN"), "Missing transaction", "'transaction' header"),
+        (LOGIN + frame("COMMIT", {"transaction": "t"}), "Bad transaction", "no transaction 't'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_as_rabbitmq_an_error_has_its_phrase_and_our_sentence(
+    strict_broker, frames, phrase, sentence
+):
+    with Bare(strict_broker) as client:
+        client.write(frames)
+        _, headers, body = client.error()
+    assert (headers["message"], headers["version"]) == (phrase, "1.0,1.1,1.2")
+    assert sentence in body.decode()
 
 
 def test_heart_beats_go_both_ways(bare):

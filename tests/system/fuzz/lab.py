@@ -23,7 +23,7 @@ from keepwhile.gateway.core.publisher import Publisher
 from keepwhile.gateway.http.websocket import WebSocket
 from keepwhile.gateway.mqtt.connection import MqttConnection
 from keepwhile.gateway.stomp.connection import StompConnection
-from keepwhile.gateway.stomp.frames import split_written
+from keepwhile.gateway.stomp.wire import split_written
 from keepwhile.gateway.zeromq.connection import NativeConnection
 from keepwhile.store.storage.sqlite import SqliteStorage
 from keepwhile.store.store import Store
@@ -36,8 +36,10 @@ TARGETS = {
     # It shares the port, and is handed over by its protocol header.
     "amqp10": lambda core, _: Amqp091Connection(core),
     "mqtt": lambda core, _: MqttConnection(core),
-    "stomp": lambda core, _: StompConnection(core),
-    "websocket": lambda core, wire: WebSocket(wire, StompConnection(core), split_written, PEER),
+    "stomp": lambda core, _: StompConnection(core.front),
+    "websocket": lambda core, wire: WebSocket(
+        wire, core.transport(StompConnection(core.front)), split_written, PEER
+    ),
     "zeromq": lambda core, _: NativeConnection(core),
 }
 

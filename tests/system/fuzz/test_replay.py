@@ -34,12 +34,14 @@ def test_splitting_stomp_at_every_byte_changes_nothing(path):
     assert sorted(whole.split(b"\0")) == sorted(split.split(b"\0"))
 
 
+@pytest.mark.interpreted
 def test_a_fault_that_the_core_catches_is_a_finding(monkeypatch):
     monkeypatch.setattr(StompConnection, "parse", lambda *_: [].pop())
     with pytest.raises(Finding, match="a fault"):
         play("stomp", [b"x"])
 
 
+@pytest.mark.interpreted
 def test_a_message_that_cannot_be_converted_is_a_finding(monkeypatch):
     monkeypatch.setattr(content, "decode", lambda *_: [].pop())
     with pytest.raises(IndexError):
