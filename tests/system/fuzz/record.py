@@ -231,12 +231,12 @@ def save(target, number, reads):
 def in_websocket_frames(data):
     """With a mask of zeros, so that mutations see the text. Two fragments around a ping."""
     first, rest = data[:5], data[5:]
-    return b"\x01%c\0\0\0\0%b\x89\x81\0\0\0\0p\x80\xfe%b\0\0\0\0%b" % (
-        0x80 | len(first),
-        first,
-        len(rest).to_bytes(2),
-        rest,
+    length = b"%c" % (0x80 | len(rest)) if len(rest) < 126 else b"\xfe" + len(rest).to_bytes(2)
+    fragments = (
+        b"\x01%c\0\0\0\0%b" % (0x80 | len(first), first),
+        b"\x80%b\0\0\0\0%b" % (length, rest),
     )
+    return b"\x89\x81\0\0\0\0p".join(fragments)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def inputs(*patterns):
 def test_an_input_yields_no_finding(path):
     lab, _ = play(path.parent.name, path.read_bytes().split(PAUSE))
     if path.parent.parent.name == "seeds":
-        assert lab.core.sessions_opened == 1
+        assert lab.core.sessions.opened == 1
 
 
 @inputs("seeds/stomp/*")
