@@ -1,216 +1,193 @@
-"""One channel: its modes, its end, and which code handles which of its methods."""
+"""One channel: its modes, its end, and which part handles which of its methods."""
 
 # Compiled by mypyc.
 
 import asyncio
-import logging
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from typing import Any, Final
 
 from keepwhile.actors.model.vocabulary import Code, Refused
-from keepwhile.gateway.amqp091 import declaring
-from keepwhile.gateway.amqp091.codec import encode
+from keepwhile.gateway.amqp091 import methods
+from keepwhile.gateway.amqp091 import properties as basic
 from keepwhile.gateway.amqp091.consuming import Consuming
-from keepwhile.gateway.amqp091.deliveries import Framer
-from keepwhile.gateway.amqp091.methods import FRAME_OVERHEAD_BYTES, Method
+from keepwhile.gateway.amqp091.declaring import Declaring
+from keepwhile.gateway.amqp091.errors import Reply, Violation
+from keepwhile.gateway.amqp091.methods import Method
 from keepwhile.gateway.amqp091.publishing import Publishing
-from keepwhile.gateway.amqp091.replies import Reply, Violation, channel_close
+from keepwhile.gateway.amqp091.wire import Publish, Writer
 from keepwhile.gateway.core.channels import describe_channel
+from keepwhile.gateway.core.outcomes import Failed, Rejected
 from keepwhile.gateway.core.session import Session
+from keepwhile.gateway.core.topology import DIRECT_REPLY_TO
 from keepwhile.gateway.core.transaction import Transaction
-
-if TYPE_CHECKING:
-    from keepwhile.gateway.amqp091.connection import Amqp091Connection
-
-log = logging.getLogger(__name__)
 
 Work = Coroutine[Any, Any, None]
 
 # A close waits for its effects, so that a client's next connection sees them on any gateway.
 # It does not wait for ever, since a quota can hold a publish back.
-CLOSE_PATIENCE_SECONDS = 5.0
+CLOSE_PATIENCE_SECONDS: Final = 5.0
+
+_DIRECT_REPLY_TO: Final = DIRECT_REPLY_TO.encode()
 
 
 class Channel:
-    def __init__(self, connection: "Amqp091Connection", session: Session, number: int) -> None:
-        self.connection = connection
-        self.session = session
-        self.number = number
-        self.open = True  # False from either side's channel.close on.
-        self.last_queue = ""
-        self.transaction: Transaction | None = None
-        self.framer = Framer(number, connection.handshake.frame_max - FRAME_OVERHEAD_BYTES)
-        # Most channels only publish or only consume, so each half is made on first use.
-        self._publishing: Publishing | None = None
-        self._consuming: Consuming | None = None
+    """It is open until either side sends channel.close. Its methods raise `Refused`."""
 
-    @property
-    def publishing(self) -> Publishing:
-        if self._publishing is None:
-            self._publishing = Publishing(self)
-        return self._publishing
+    def __init__(self, session: Session, writer: Writer, notifies_cancel: bool) -> None:
+        self.writer = writer
+        self.declaring = Declaring(session.topology, writer)
+        self.publishing = Publishing(session, writer)
+        self.consuming = Consuming(session, writer, notifies_cancel)
+        self._session = session
 
-    @property
-    def consuming(self) -> Consuming:
-        if self._consuming is None:
-            self._consuming = Consuming(self)
-        return self._consuming
+    def publish(self, publish: Publish) -> None:
+        properties = publish.properties
+        if properties.reply_to is not None and properties.reply_to == _DIRECT_REPLY_TO:
+            fields = basic.split(properties.raw)
+            fields[basic.REPLY_TO] = self.consuming.reply_queue().encode()
+            properties.raw = basic.join(fields)
+        self.publishing.add(publish)
 
-    def send(self, method: Method, *arguments: Any) -> None:
-        if self.open:
-            self.connection.write(encode(self.number, method, *arguments))
-
-    def queue_or_last(self, name: str) -> str:
-        if not name and not self.last_queue:
-            raise Refused(Code.NOT_FOUND, "no previously declared queue")
-        return name or self.last_queue
-
-    def handle(self, method: Method, arguments: list[Any]) -> None:
-        try:
-            if handler := _CONSUMING_HANDLERS.get(method):
-                work = handler(self.consuming, *arguments)
-            elif handler := _HANDLERS.get(method):
-                work = handler(self, *arguments)
-            else:
-                raise Violation(Reply.COMMAND_INVALID, f"unexpected method {method.label}")
-        except Refused as error:
-            self.fail(error, method)
-            return
-        if work is not None:
-            self.connection.run(self._finish(work, method))
-
-    async def _finish(self, work: Work, method: Method) -> None:
-        try:
-            await work
-        except Refused as error:
-            self.fail(error, method)
-
-    def fail(self, error: Refused, cause: int) -> None:
-        """Closes the channel or, if the error is of that kind, the connection."""
-        close = channel_close(self.number, error, cause)
-        if close is None:
-            self.connection.fail(error, cause)
-        elif self.open:
-            log.info("closing a channel of %s:%d: %s", *self.connection.peer[:2], error.text)
-            self.connection.write(close)
-            self.release()
+    def handle(self, method: Method, arguments: list[Any]) -> Work | None:
+        """Returns the work that remains, if the method has to wait for the store."""
+        if handler := _CONSUMING_HANDLERS.get(method):
+            return handler(self.consuming, *arguments)
+        if handler := _DECLARING_HANDLERS.get(method):
+            return handler(self.declaring, *arguments)
+        if handler := _HANDLERS.get(method):
+            return handler(self, *arguments)
+        raise Violation(Reply.COMMAND_INVALID, f"unexpected method {method.name}")
 
     def release(self) -> "list[asyncio.Future[Any]]":
-        """Requeues deliveries and drops a transaction. The futures are what is still under way."""
-        self.open = False
-        self.connection.assembler.forget(self.number)
-        if self.transaction is not None:
-            self.transaction.rollback()
-        pending: list[asyncio.Future[Any]] = []
-        if self._consuming:
-            pending += self.consuming.close()
-        if self._publishing and (answered := self.publishing.when_answered()):
-            pending.append(answered)
-        return pending
+        """Requeues deliveries and drops a transaction. Returns what is still under way."""
+        self.writer.closed = True
+        if self.publishing.transaction is not None:
+            self.publishing.transaction.rollback()
+        return self.consuming.close()
 
     async def wind_up(self) -> None:
         """Releases the channel, and waits until the store has all that it did."""
         pending = [future for future in self.release() if not future.done()]
-        if self._consuming and self.consuming.unsettled.next_tag > 1:
-            core = self.session.core
-            pending.append(core.quietly(core.spawn(self.session.sync())))
+        if answered := self.publishing.when_answered():
+            pending.append(answered)
+        if self.consuming.unsettled.next_tag > 1:
+            pending.append(self._session.sync())
         if pending:
             await asyncio.wait(pending, timeout=CLOSE_PATIENCE_SECONDS)
 
-    def describe(self) -> dict[str, Any]:
-        consuming, publishing = self._consuming, self._publishing
+    def describe(self, number: int) -> dict[str, Any]:
         return describe_channel(
-            self.number,
-            consuming.consumers.values() if consuming else (),
-            prefetch=consuming.prefetch if consuming else 0,
-            shared_prefetch=consuming.pool.prefetch if consuming else 0,
-            unacknowledged=consuming.unsettled.tags.count() if consuming else 0,
-            unconfirmed=publishing.unconfirmed if publishing else 0,
-            confirming=bool(publishing and publishing.confirming),
-            transactional=self.transaction is not None,
+            number,
+            self.consuming.consumers.values(),
+            prefetch=self.consuming.prefetch,
+            shared_prefetch=self.consuming.pool.prefetch,
+            unacknowledged=self.consuming.unsettled.tags.count(),
+            unconfirmed=self.publishing.unconfirmed,
+            confirming=self.publishing.confirming,
+            transactional=self.consuming.transactional,
         )
 
-    # Methods.
+    # The methods that concern several parts, or none.
 
-    async def _close(self, *_reason: Any) -> None:
-        await self.wind_up()
-        del self.connection.channels[self.number]
-        self.connection.write(encode(self.number, Method.CHANNEL_CLOSE_OK))
+    def _consume(self, queue: str, *options: Any) -> Work:
+        return self.consuming.consume(self.declaring.queue_or_last(queue), *options)
+
+    def _get(self, queue: str, no_ack: bool) -> Work:
+        return self.consuming.get(self.declaring.queue_or_last(queue), no_ack)
+
+    async def _delete_queue(self, name: str, if_unused: bool, if_empty: bool, nowait: bool) -> None:
+        # py-amqp raises if a basic.cancel arrives while it waits for the delete-ok.
+        self.consuming.delay_cancels()
+        await self.declaring.delete_queue(name, if_unused, if_empty, nowait)
+        self.consuming.send_cancels()
 
     def _flow(self, active: bool) -> None:
         if not active:
             raise Refused(Code.NOT_IMPLEMENTED, "active=false")
-        self.send(Method.CHANNEL_FLOW_OK, True)
+        self.writer.send(methods.CHANNEL_FLOW_OK, True)
 
     def _request_access(self, *_realm_and_rights: Any) -> None:
-        self.send(Method.ACCESS_REQUEST_OK, 1)
+        self.writer.send(methods.ACCESS_REQUEST_OK, 1)
+
+    def _refuse_immediate(self, *_arguments: Any) -> None:
+        """The parser makes a `Publish` of every basic.publish that lacks this flag."""
+        raise Refused(Code.NOT_IMPLEMENTED, "immediate=true")
+
+    def _ignore(self, *_arguments: Any) -> None:
+        """The client answers a notice of ours, which needs no answer."""
 
     def _select_confirms(self, nowait: bool) -> None:
-        if self.transaction is not None:
+        if self.consuming.transactional:
             raise Refused(Code.PRECONDITION_FAILED, "cannot switch from tx to confirm mode")
         self.publishing.confirming = True
         if not nowait:
-            self.send(Method.CONFIRM_SELECT_OK)
+            self.writer.send(methods.CONFIRM_SELECT_OK)
 
     def _select_transactions(self) -> None:
         if self.publishing.confirming:
             raise Refused(Code.PRECONDITION_FAILED, "cannot switch from confirm to tx mode")
-        self.transaction = self.transaction or Transaction(self.session)
-        self.send(Method.TX_SELECT_OK)
+        if not self.consuming.transactional:
+            self.publishing.transaction = Transaction(self._session)
+            self.consuming.transactional = True
+        self.writer.send(methods.TX_SELECT_OK)
 
-    def _open_transaction(self) -> Transaction:
-        if self.transaction is None:
+    def _transaction(self) -> Transaction:
+        if self.publishing.transaction is None:
             raise Refused(Code.PRECONDITION_FAILED, "channel is not transactional")
-        return self.transaction
+        return self.publishing.transaction
 
     async def _commit(self) -> None:
-        transaction = self._open_transaction()
+        transaction = self._transaction()
         self.consuming.commit(transaction)
         receipts = await transaction.commit()
-        if not self.open:
-            return
         for receipt in receipts:
             self.publishing.answer(receipt)
-        for problem in (each for receipt in receipts for each in receipt.problems.values()):
-            if problem.rejections or problem.error:
-                why = problem.error.text if problem.error else problem.rejections[0].description
-                raise Refused(Code.PRECONDITION_FAILED, f"partial tx completion: {why}")
-        self.send(Method.TX_COMMIT_OK)
+        for receipt in receipts:
+            for problem in receipt.problems.values():
+                if isinstance(problem, Rejected):
+                    raise _partly_committed(problem.rejections[0].description)
+                if isinstance(problem, Failed):
+                    raise _partly_committed(problem.error.text)
+        self.writer.send(methods.TX_COMMIT_OK)
 
     def _rollback(self) -> None:
-        self._open_transaction().rollback()
+        self._transaction().rollback()
         self.consuming.rollback()
-        self.send(Method.TX_ROLLBACK_OK)
+        self.writer.send(methods.TX_ROLLBACK_OK)
 
 
-def _ignore(_channel: Channel, *_arguments: Any) -> None:
-    """A client's answer to a notice of ours, which needs none."""
+def _partly_committed(why: str) -> Refused:
+    return Refused(Code.PRECONDITION_FAILED, f"partial tx completion: {why}")
 
 
-_HANDLERS: dict[Method, Callable[..., Work | None]] = {
-    Method.CHANNEL_CLOSE: Channel._close,
-    Method.CHANNEL_FLOW: Channel._flow,
-    Method.CHANNEL_FLOW_OK: _ignore,
-    Method.BASIC_CANCEL_OK: _ignore,
-    Method.ACCESS_REQUEST: Channel._request_access,
-    Method.CONFIRM_SELECT: Channel._select_confirms,
-    Method.TX_SELECT: Channel._select_transactions,
-    Method.TX_COMMIT: Channel._commit,
-    Method.TX_ROLLBACK: Channel._rollback,
-    Method.EXCHANGE_DECLARE: declaring.declare_exchange,
-    Method.EXCHANGE_DELETE: declaring.delete_exchange,
-    Method.QUEUE_DECLARE: declaring.declare_queue,
-    Method.QUEUE_PURGE: declaring.purge_queue,
-    Method.QUEUE_DELETE: declaring.delete_queue,
+_Handlers = dict[Method, Callable[..., Work | None]]
+
+_HANDLERS: Final[_Handlers] = {
+    methods.CHANNEL_FLOW: Channel._flow,
+    methods.CHANNEL_FLOW_OK: Channel._ignore,
+    methods.ACCESS_REQUEST: Channel._request_access,
+    methods.QUEUE_DELETE: Channel._delete_queue,
+    methods.BASIC_CONSUME: Channel._consume,
+    methods.BASIC_CANCEL_OK: Channel._ignore,
+    methods.BASIC_PUBLISH: Channel._refuse_immediate,
+    methods.BASIC_GET: Channel._get,
+    methods.CONFIRM_SELECT: Channel._select_confirms,
+    methods.TX_SELECT: Channel._select_transactions,
+    methods.TX_COMMIT: Channel._commit,
+    methods.TX_ROLLBACK: Channel._rollback,
 }
-_CONSUMING_HANDLERS: dict[Method, Callable[..., Work | None]] = {
-    Method.BASIC_QOS: Consuming.qos,
-    Method.BASIC_CONSUME: Consuming.consume,
-    Method.BASIC_CANCEL: Consuming.cancel,
-    Method.BASIC_GET: Consuming.get,
-    Method.BASIC_ACK: Consuming.ack,
-    Method.BASIC_NACK: Consuming.nack,
-    Method.BASIC_REJECT: Consuming.reject,
-    Method.BASIC_RECOVER: Consuming.recover,
-    Method.BASIC_RECOVER_ASYNC: Consuming.recover_async,
+_DECLARING_HANDLERS: Final[_Handlers] = {
+    methods.EXCHANGE_DECLARE: Declaring.declare_exchange,
+    methods.EXCHANGE_DELETE: Declaring.delete_exchange,
+    methods.QUEUE_DECLARE: Declaring.declare_queue,
+    methods.QUEUE_PURGE: Declaring.purge_queue,
+}
+_CONSUMING_HANDLERS: Final[_Handlers] = {
+    methods.BASIC_QOS: Consuming.qos,
+    methods.BASIC_CANCEL: Consuming.cancel,
+    methods.BASIC_ACK: Consuming.ack,
+    methods.BASIC_NACK: Consuming.nack,
+    methods.BASIC_REJECT: Consuming.reject,
+    methods.BASIC_RECOVER: Consuming.recover,
+    methods.BASIC_RECOVER_ASYNC: Consuming.recover_async,
 }

@@ -3,46 +3,59 @@
 # Compiled by mypyc.
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+import logging
+from typing import Any, Final
 
-from keepwhile.actors.model.messages import make_route, split_route
+from keepwhile.actors.model.messages import split_route
 from keepwhile.actors.model.ranges import RangeSet
-from keepwhile.actors.model.vocabulary import LANE_SHIFT, Code, Encoding, Outcome, Refused
-from keepwhile.gateway.amqp091 import content
+from keepwhile.actors.model.vocabulary import Code, Encoding, Outcome, Refused
+from keepwhile.gateway.amqp091 import content, methods
 from keepwhile.gateway.amqp091 import properties as basic
-from keepwhile.gateway.amqp091.codec import encode
-from keepwhile.gateway.amqp091.methods import Method
-from keepwhile.gateway.amqp091.replies import Reply, Violation
-from keepwhile.gateway.core.consumer import Consumer, Delivery
+from keepwhile.gateway.amqp091.errors import Reply, Violation
+from keepwhile.gateway.amqp091.wire import Writer
+from keepwhile.gateway.core.consumer import Consumer
+from keepwhile.gateway.core.delivery import Delivery
+from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.topology import DIRECT_REPLY_TO, generated_name
 from keepwhile.gateway.core.transaction import Transaction
-from keepwhile.gateway.core.unsettled import Held, Unsettled
+from keepwhile.gateway.core.unsettled import Unsettled
 
-if TYPE_CHECKING:
-    from keepwhile.gateway.amqp091.channel import Channel
+log = logging.getLogger(__name__)
+
+_ENCODING: Final = Encoding.AMQP091
+_ACK: Final = Outcome.ACK
 
 
 class Consuming:
-    def __init__(self, channel: "Channel") -> None:
-        self._channel = channel
-        self._session = channel.session
+    """Owns a channel's consumers and its delivery tags.
+
+    Every consumer that holds a delivery is in `consumers` or `_holders`, so `close` requeues all.
+    """
+
+    def __init__(self, session: Session, writer: Writer, notifies_cancel: bool) -> None:
         self.consumers: dict[str, Consumer] = {}
         self.unsettled = Unsettled()
         self.prefetch = 0
-        self.pool = channel.session.pool()
+        self.pool = session.pool()
+        self.transactional = False
+        self._session = session
+        self._writer = writer
+        self._notifies_cancel = notifies_cancel
+        self._delayed_cancels: list[str] | None = None
         self._reply_consumer: Consumer | None = None
         self._getters: dict[int, Consumer] = {}
-        # Cancelled consumers and getters, which live on for as long as they hold deliveries.
+        # Cancelled consumers and getters live on for as long as they hold deliveries.
         self._holders: list[Consumer] = []
         self._holders_to_sweep = 16
-        # Settlements in the open transaction. Their tags stay unsettled, for a rollback.
+        # The tags that the open transaction settles stay unsettled until it commits.
         self._uncommitted: list[tuple[int, int, Outcome]] = []
         self._uncommitted_tags = RangeSet()
 
-    @property
-    def reply_queue(self) -> str | None:
-        consumer = self._reply_consumer
-        return consumer.queue.name if consumer is not None and consumer.attached else None
+    def reply_queue(self) -> str:
+        """Returns the queue that stands for `amq.rabbitmq.reply-to` on this channel."""
+        if self._reply_consumer is None or not self._reply_consumer.attached:
+            raise Refused(Code.PRECONDITION_FAILED, "fast reply consumer does not exist")
+        return self._reply_consumer.queue.name
 
     def close(self) -> "list[asyncio.Future[Any]]":
         consumers = [*self.consumers.values(), *self._holders]
@@ -56,7 +69,7 @@ class Consuming:
             self._holders_to_sweep = 2 * len(self._holders) + 16
         self._holders.append(consumer)
 
-    # Methods.
+    # Consumers.
 
     def qos(self, size: int, count: int, whole_channel: bool) -> None:
         if size:
@@ -66,11 +79,11 @@ class Consuming:
         else:
             self.prefetch = count
             if self.pool.prefetch:
-                self.pool.set_prefetch(0)  # As in RabbitMQ.
+                self.pool.set_prefetch(0)  # RabbitMQ does the same.
             for consumer in self.consumers.values():
                 if count or consumer.queue.type != "stream":
                     consumer.set_prefetch(count)
-        self._channel.send(Method.BASIC_QOS_OK)
+        self._writer.send(methods.BASIC_QOS_OK)
 
     async def consume(
         self,
@@ -82,18 +95,16 @@ class Consuming:
         nowait: bool,
         arguments: dict[str, Any],
     ) -> None:
-        channel = self._channel
         if tag in self.consumers:
             raise Violation(Reply.NOT_ALLOWED, f"attempt to reuse consumer tag '{tag}'")
         replies = queue == DIRECT_REPLY_TO
         if replies:
-            if self.reply_queue is not None:
+            if self._reply_consumer is not None and self._reply_consumer.attached:
                 raise Refused(Code.PRECONDITION_FAILED, "reply consumer already set")
             if not no_ack:
                 raise Refused(Code.PRECONDITION_FAILED, "reply consumer cannot acknowledge")
             queue = await self._session.reply_queue()
         else:
-            queue = channel.queue_or_last(queue)
             self._check_stream(queue, no_ack)
         consumer = await self._session.consume(
             queue,
@@ -104,7 +115,7 @@ class Consuming:
             prefetch=self.prefetch,
             pool=self.pool,
         )
-        if not channel.open:
+        if self._writer.closed:
             consumer.close()
             return
         consumer.tag = tag or generated_name("amq.ctag-")
@@ -112,7 +123,7 @@ class Consuming:
         if replies:
             self._reply_consumer = consumer
         if not nowait:
-            channel.send(Method.BASIC_CONSUME_OK, consumer.tag)
+            self._writer.send(methods.BASIC_CONSUME_OK, consumer.tag)
         consumer.start()
 
     def _check_stream(self, name: str, no_ack: bool) -> None:
@@ -134,16 +145,54 @@ class Consuming:
             self._keep_while_holding(consumer)
             await asyncio.shield(consumer.cancel())
         if not nowait:
-            self._channel.send(Method.BASIC_CANCEL_OK, tag)
+            self._writer.send(methods.BASIC_CANCEL_OK, tag)
+
+    def on_dismissed(self, consumer: Consumer, error: Refused) -> None:
+        if error.code in (Code.TIMEOUT, Code.ACCESS_REFUSED):
+            log.info("closing a channel of user '%s': %s", self._session.user, error.text)
+            self._writer.close_channel(error, 0)
+            self.close()
+        elif self.consumers.get(consumer.tag) is consumer:
+            del self.consumers[consumer.tag]
+            self._keep_while_holding(consumer)
+            self._notify_cancel(consumer.tag)
+
+    def _notify_cancel(self, tag: str) -> None:
+        if self._delayed_cancels is not None:
+            self._delayed_cancels.append(tag)
+        elif self._notifies_cancel:
+            self._writer.send(methods.BASIC_CANCEL, tag, True)
+
+    def delay_cancels(self) -> None:
+        """The client hears of no dismissed consumer until `send_cancels`."""
+        self._delayed_cancels = []
+
+    def send_cancels(self) -> None:
+        tags, self._delayed_cancels = self._delayed_cancels, None
+        for tag in tags or ():
+            self._notify_cancel(tag)
+
+    # Deliveries.
+
+    def on_delivery(self, consumer: Consumer, delivery: Delivery) -> None:
+        routes, properties, bodies = _columns(delivery)
+        if consumer.auto_ack:
+            first_tag = self.unsettled.skip(delivery.count)
+        else:
+            first_tag = self.unsettled.add(consumer, delivery.position, delivery.count)
+        name, again = consumer.tag.encode(), delivery.redelivered
+        for index in range(delivery.count):
+            self._writer.send_delivery(
+                name, first_tag + index, again, routes[index], properties[index], bodies[index]
+            )
 
     async def get(self, queue: str, no_ack: bool) -> None:
-        channel = self._channel
-        getter = self._getter(channel.queue_or_last(queue))
+        getter = self._getter(queue)
         deliveries, remaining = await self._session.get(getter)
-        if not deliveries or not channel.open:
-            if not getter.held or not channel.open:
+        if not deliveries or self._writer.closed:
+            if not getter.held or self._writer.closed:
                 getter.close()
-            channel.send(Method.BASIC_GET_EMPTY, "")
+            self._writer.send(methods.BASIC_GET_EMPTY, "")
             return
         (delivery,) = deliveries
         if no_ack:
@@ -152,9 +201,9 @@ class Consuming:
         else:
             tag = self.unsettled.add(getter, delivery.position, 1)
         (route,), (properties,), (body,) = _columns(delivery)
-        arguments = (tag, delivery.redelivered, *split_route(route), remaining)
-        method = encode(channel.number, Method.BASIC_GET_OK, *arguments)
-        channel.connection.write_parts(channel.framer.content(method, properties, body))
+        exchange, key = split_route(route)
+        self._writer.send(methods.BASIC_GET_OK, tag, delivery.redelivered, exchange, key, remaining)
+        self._writer.send_content(properties, body)
 
     def _getter(self, queue: str) -> Consumer:
         self._session.rights.check("read", "queue", queue)
@@ -167,8 +216,13 @@ class Consuming:
             self._getters[queue_id] = getter
         return getter
 
+    # Settlement.
+
+    def ack_each(self, first: int, end: int) -> None:
+        self._settle_each(first, end, _ACK)
+
     def ack(self, tag: int, multiple: bool) -> None:
-        self._settle_up_to(tag, multiple, Outcome.ACK)
+        self._settle_up_to(tag, multiple, _ACK)
 
     def nack(self, tag: int, multiple: bool, requeue: bool) -> None:
         self._settle_up_to(tag, multiple, Outcome.REQUEUE if requeue else Outcome.REJECT)
@@ -180,23 +234,23 @@ class Consuming:
         if not requeue:
             raise Refused(Code.NOT_IMPLEMENTED, "requeue=false")
         for first, end in self._uncommitted_tags.gaps(1, self.unsettled.next_tag):
-            self._requeue(first, end)
+            self.unsettled.settle(first, end, Outcome.REQUEUE)
 
     def recover(self, requeue: bool) -> None:
         self.recover_async(requeue)
-        self._channel.send(Method.BASIC_RECOVER_OK)
-
-    # Settlement.
+        self._writer.send(methods.BASIC_RECOVER_OK)
 
     def _settle_up_to(self, tag: int, multiple: bool, outcome: Outcome) -> None:
+        if tag >= self.unsettled.next_tag:
+            raise _unknown_tag(tag)
         if not multiple:
-            self.settle(tag, tag + 1, outcome)
+            self._settle_each(tag, tag + 1, outcome)
             return
         if tag and (tag not in self.unsettled.tags or tag in self._uncommitted_tags):
             raise _unknown_tag(tag)
         self._settle_known(1, tag + 1 if tag else self.unsettled.next_tag, outcome)
 
-    def settle(self, first: int, end: int, outcome: Outcome) -> None:
+    def _settle_each(self, first: int, end: int, outcome: Outcome) -> None:
         """Settles each of these tags in turn, and raises at the first that is unknown."""
         known, known_end = self.unsettled.tags.run_at(first)
         known_end = min(known_end, end) if known else first
@@ -207,29 +261,11 @@ class Consuming:
             raise _unknown_tag(known_end)
 
     def _settle_known(self, first: int, end: int, outcome: Outcome) -> None:
-        if self._channel.transaction is not None:
-            if self._uncommitted_tags.gaps(first, end):
-                self._uncommitted.append((first, end, outcome))
-                self._uncommitted_tags.add(first, end)
-        elif outcome is Outcome.REQUEUE:
-            self._requeue(first, end)
-        else:
+        if not self.transactional:
             self.unsettled.settle(first, end, outcome)
-
-    def _requeue(self, first_tag: int, end_tag: int) -> None:
-        """In as few settlements as possible, and in the queue's order, not the tags'.
-
-        Each is redelivered at once, before the queue has seen the next.
-        """
-        held = self.unsettled.take(first_tag, end_tag)
-        spans: list[Held] = []
-        for consumer, first, end in sorted(held, key=lambda run: (run[0].reader.number, run[1])):
-            if spans and spans[-1][0] is consumer and not consumer.held.within(spans[-1][2], first):
-                first = spans.pop()[1]
-            spans.append((consumer, first, end))
-        spans.sort(key=lambda span: (-(span[2] >> LANE_SHIFT), span[1]))
-        for consumer, first, end in spans:
-            consumer.settle(first, end, Outcome.REQUEUE)
+        elif self._uncommitted_tags.gaps(first, end):
+            self._uncommitted.append((first, end, outcome))
+            self._uncommitted_tags.add(first, end)
 
     def commit(self, transaction: Transaction) -> None:
         for first, end, outcome in self._uncommitted:
@@ -239,56 +275,35 @@ class Consuming:
     def rollback(self) -> None:
         self._uncommitted, self._uncommitted_tags = [], RangeSet()
 
-    # The core's side.
-
-    def on_delivery(self, consumer: Consumer, delivery: Delivery) -> None:
-        routes, properties, bodies = _columns(delivery)
-        if consumer.auto_ack:
-            tag = self.unsettled.skip(len(routes))
-        else:
-            tag = self.unsettled.add(consumer, delivery.position, len(routes))
-        channel = self._channel
-        channel.connection.write_parts(
-            channel.framer.deliveries(
-                consumer.tag.encode(), tag, delivery.redelivered, routes, properties, bodies
-            )
-        )
-
-    def on_dismissed(self, consumer: Consumer, error: Refused) -> None:
-        channel = self._channel
-        if error.code in (Code.TIMEOUT, Code.ACCESS_REFUSED):
-            channel.fail(error, 0)
-        elif self.consumers.get(consumer.tag) is consumer:
-            del self.consumers[consumer.tag]
-            self._keep_while_holding(consumer)
-            if channel.connection.handshake.client_can("consumer_cancel_notify"):
-                channel.send(Method.BASIC_CANCEL, consumer.tag, True)
-
 
 def _unknown_tag(tag: int) -> Refused:
     return Refused(Code.PRECONDITION_FAILED, f"unknown delivery tag {tag}")
 
 
 def _columns(delivery: Delivery) -> tuple[list[bytes], list[bytes], list[bytes]]:
-    """The routes, properties and bodies as this protocol's consumers get them."""
+    """Returns the routes, properties and bodies as this protocol's consumers get them."""
     messages = delivery.messages
-    if messages.encoding is Encoding.AMQP091:
+    if messages.encoding is _ENCODING:
         if delivery.untouched:
             return messages.routes, messages.properties, messages.bodies
-        amended = [_amended(delivery, index) for index in range(len(messages))]
+        amended = [_amended(delivery, index) for index in range(delivery.count)]
         return messages.routes, amended, messages.bodies
-    converted = [content.encode(delivery.neutral(index)) for index in range(len(messages))]
-    routes = [make_route(*split_route(route)) for route in messages.routes]
+    converted = [content.encode(delivery.neutral(index)) for index in range(delivery.count)]
+    routes = [_without_mqtt_name(route) for route in messages.routes]
     return routes, [pair[0] for pair in converted], [pair[1] for pair in converted]
 
 
+def _without_mqtt_name(route: bytes) -> bytes:
+    key_at = route[0] + 1
+    return route[: key_at + 1 + route[key_at]]
+
+
 def _amended(delivery: Delivery, index: int) -> bytes:
-    facts = delivery.messages.facts_at(index)
     added = delivery.added_headers(index)
     if not added:
         return delivery.messages.properties[index]
     fields = basic.split(delivery.messages.properties[index])
     basic.change_headers(fields, added)
-    if facts.deaths:
+    if delivery.messages.facts_at(index).deaths:
         fields.pop(basic.EXPIRATION, None)
     return basic.join(fields)

@@ -2,7 +2,6 @@
 
 import socket
 import ssl
-from functools import partial
 
 from keepwhile.gateway.amqp091.connection import Amqp091Connection
 from keepwhile.gateway.core.core import Core
@@ -10,4 +9,4 @@ from keepwhile.gateway.core.listening import Stop, serve_stream
 
 
 async def serve(core: Core, bound: socket.socket, tls: ssl.SSLContext | None) -> Stop:
-    return await serve_stream(core, partial(Amqp091Connection, core), bound, tls)
+    return await serve_stream(core, lambda: Amqp091Connection(core.front), bound, tls)

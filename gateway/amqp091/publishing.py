@@ -3,176 +3,163 @@
 # Compiled by mypyc.
 
 import asyncio
-from typing import TYPE_CHECKING
+from typing import Final
 
 from keepwhile.actors.model.messages import Facts, Messages, split_route
-from keepwhile.actors.model.vocabulary import Code, Encoding, Refused
+from keepwhile.actors.model.vocabulary import Code, Encoding, Refused, Rejection
+from keepwhile.gateway.amqp091 import methods
 from keepwhile.gateway.amqp091 import properties as basic
-from keepwhile.gateway.amqp091.codec import encode
-from keepwhile.gateway.amqp091.methods import Method
-from keepwhile.gateway.amqp091.replies import Reply, Violation
-from keepwhile.gateway.amqp091.scanning import Run
-from keepwhile.gateway.amqp091.shapes import SHAPES, Shape
-from keepwhile.gateway.amqp091.tables import Malformed
-from keepwhile.gateway.core.publisher import Problem, Receipt
+from keepwhile.gateway.amqp091.errors import Reply
+from keepwhile.gateway.amqp091.wire import Publish, Writer
+from keepwhile.gateway.core.message import facts_of
+from keepwhile.gateway.core.outcomes import Rejected, Unroutable
+from keepwhile.gateway.core.publisher import Receipt
+from keepwhile.gateway.core.session import Session
+from keepwhile.gateway.core.transaction import Transaction
 
-if TYPE_CHECKING:
-    from keepwhile.gateway.amqp091.channel import Channel
+_ENCODING: Final = Encoding.AMQP091
+_EXPLAIN: Final = "x-explain-reject"
 
-_EXPLAIN = "x-explain-reject"
+# A receipt's token is the sum of the flags that its messages were published with.
+_CONFIRMED: Final = 1
+_MANDATORY: Final = 2
 
 
 class Publishing:
-    __slots__ = (
-        "_ack_start",
-        "_answered",
-        "_channel",
-        "_idle",
-        "_published",
-        "_publisher",
-        "confirming",
-    )
+    """Gathers the publishes of one read into runs, and words what became of each.
 
-    def __init__(self, channel: "Channel") -> None:
-        self._channel = channel
-        self._publisher = channel.session.publisher(self._on_receipt, stop_at_error=True)
-        self._ack_start = encode(channel.number, Method.BASIC_ACK, 0, False)[:11]
-        self._idle: asyncio.Future[None] | None = None
-        self._published = self._answered = 0  # Since confirm.select.
+    In confirm mode every publish gets exactly one ack or nack, in order, after its basic.return.
+    """
+
+    def __init__(self, session: Session, writer: Writer) -> None:
         self.confirming = False
+        self.transaction: Transaction | None = None
+        self._session = session
+        self._writer = writer
+        self._publisher = session.publisher(self._on_receipt, stop_at_error=True)
+        self._idle: asyncio.Future[None] | None = None
+        self._published = 0  # These two count from confirm.select on.
+        self._answered = 0
+        # This is the run that `flush` has yet to publish.
+        self._persistent = False
+        self._mandatory = False
+        self._routes: list[bytes] = []
+        self._properties: list[bytes] = []
+        self._bodies: list[bytes] = []
+        self._facts: list[Facts | None] | None = None
 
     @property
     def unconfirmed(self) -> int:
         return self._published - self._answered
 
     def when_answered(self) -> "asyncio.Future[None] | None":
-        """None if nothing is in flight."""
+        """Returns None if nothing is in flight."""
         if self._idle is None and not self._publisher.idle:
-            self._idle = self._channel.session.core.loop.create_future()
+            self._idle = asyncio.get_running_loop().create_future()
         return self._idle
 
-    def publish(self, run: Run) -> None:
-        """Raises for the first message that is refused, having published those before it."""
-        shape = SHAPES.common(run.properties)
-        if shape is None:
-            self._publish_mixed(run)
-            return
-        facts: list[Facts | None] | None = [shape.facts] * len(run.routes) if shape.facts else None
-        messages = Messages(
-            Encoding.AMQP091, shape.persistent, run.routes, run.properties, run.bodies, facts
-        )
-        self._send(messages, run.mandatory)
+    def close(self) -> None:
+        self._publisher.close()
 
-    def _publish_mixed(self, run: Run) -> None:
-        facts: list[Facts | None] = []
-        first, persistent = 0, False
-        shape_of = SHAPES.of
-        try:
-            for properties in run.properties:
-                shape = shape_of(properties)
-                if shape.persistent is not persistent:
-                    start, first = first, len(facts)
-                    self._send_part(run, start, facts, persistent)
-                    persistent = shape.persistent
-                facts.append(shape.facts if shape.plain else self._prepare(run, len(facts), shape))
-        except Malformed as error:
-            text = f"cannot decode a message's properties: {error}"
-            raise Violation(Reply.FRAME_ERROR, text) from None
-        finally:
-            self._send_part(run, first, facts, persistent)
-
-    def _prepare(self, run: Run, index: int, shape: Shape) -> Facts | None:
-        properties = run.properties[index]
-        if shape.user_id is not None:
-            self._channel.session.check_user_id(shape.user_id)
-        facts = shape.read_facts(properties)
-        if shape.has_bcc or shape.wants_direct_reply:
-            fields = basic.split(properties)
-            if shape.has_bcc:
+    def add(self, publish: Publish) -> None:
+        """Raises if this message, or one before it, is refused. Call `flush` afterwards anyway."""
+        properties = publish.properties
+        if properties.persistent != self._persistent or publish.mandatory != self._mandatory:
+            self.flush()
+            self._persistent = properties.persistent
+            self._mandatory = publish.mandatory
+        if properties.user_id is not None:
+            self._session.check_user_id(properties.user_id)
+        raw, headers = properties.raw, properties.fact_headers
+        facts: Facts | None = None
+        if headers is not None or properties.priority or properties.expiration is not None:
+            facts = facts_of(headers or {}, properties.priority, _ttl_ms(properties.expiration))
+            if headers is not None and "BCC" in headers:
+                fields = basic.split(raw)
                 basic.change_headers(fields, {}, ("BCC",))
-            if shape.wants_direct_reply:
-                reply_queue = self._channel.consuming.reply_queue
-                if reply_queue is None:
-                    raise Refused(Code.PRECONDITION_FAILED, "fast reply consumer does not exist")
-                fields[basic.REPLY_TO] = reply_queue.encode()
-            run.properties[index] = basic.join(fields)
-        return facts
+                raw = basic.join(fields)
+        if facts is not None and self._facts is None:
+            self._facts = [None] * len(self._routes)
+        if self._facts is not None:
+            self._facts.append(facts)
+        self._routes.append(publish.route)
+        self._properties.append(raw)
+        self._bodies.append(publish.body)
 
-    def _send_part(self, run: Run, first: int, facts: list[Facts | None], persistent: bool) -> None:
-        end = len(facts)
-        if first < end:
-            own_facts = facts[first:]
-            messages = Messages(
-                Encoding.AMQP091,
-                persistent,
-                run.routes[first:end],
-                run.properties[first:end],
-                run.bodies[first:end],
-                own_facts if any(own_facts) else None,
-            )
-            self._send(messages, run.mandatory)
-
-    def _send(self, messages: Messages, mandatory: bool) -> None:
-        transaction = self._channel.transaction
-        if transaction is not None:
-            transaction.publish(messages, (False, mandatory))
+    def flush(self) -> None:
+        """Raises for the first message that is refused, having published those before it."""
+        count = len(self._routes)
+        if not count:
+            return
+        messages = Messages(
+            _ENCODING, self._persistent, self._routes, self._properties, self._bodies, self._facts
+        )
+        self._routes, self._properties, self._bodies, self._facts = [], [], [], None
+        token = _MANDATORY if self._mandatory else 0
+        if self.transaction is not None:
+            self.transaction.publish(messages, token)
             return
         if self.confirming:
-            self._published += len(messages.routes)
-        if error := self._publisher.publish(messages, (self.confirming, mandatory)):
+            self._published += count
+            token |= _CONFIRMED
+        error = self._publisher.publish(messages, token)
+        if error is not None:
             raise error
 
     def _on_receipt(self, receipt: Receipt) -> None:
         if self._idle is not None and self._publisher.idle:
             idle, self._idle = self._idle, None
             idle.set_result(None)
-        if self._channel.open:
-            self.answer(receipt)
+        self.answer(receipt)
 
     def answer(self, receipt: Receipt) -> None:
-        confirming, mandatory = receipt.token
+        token: int = receipt.token
         before = self._answered
-        if receipt.problems:
-            for index, problem in sorted(receipt.problems.items()):
-                if problem.unroutable and mandatory:
+        for index, problem in receipt.problems.items():
+            if isinstance(problem, Unroutable):
+                if token & _MANDATORY:
                     properties = receipt.messages.properties[index]
                     self._return(receipt.messages, index, Reply.NO_ROUTE, "NO_ROUTE", properties)
-                elif problem.rejections or problem.error:
-                    self._explain(receipt.messages, index, problem)
-                    if confirming:
-                        self._ack_through(before + index)
-                        self._answered += 1
-                        self._channel.send(Method.BASIC_NACK, self._answered, False, False)
-        if confirming:
-            self._ack_through(before + len(receipt.messages.routes))
+                continue
+            if isinstance(problem, Rejected):
+                self._explain(receipt.messages, index, problem.rejections)
+            if token & _CONFIRMED:
+                self._ack_through(before + index)
+                self._answered += 1
+                self._writer.send(methods.BASIC_NACK, self._answered, False, False)
+        if token & _CONFIRMED:
+            self._ack_through(before + receipt.count)
 
     def _ack_through(self, tag: int) -> None:
-        count = tag - self._answered
-        if count:
+        if tag > self._answered:
+            self._writer.send_ack(tag, tag > self._answered + 1)
             self._answered = tag
-            ack = b"%b%b%c\xce" % (self._ack_start, tag.to_bytes(8), count > 1)
-            self._channel.connection.write(ack)
 
-    def _explain(self, messages: Messages, index: int, problem: Problem) -> None:
-        if not problem.rejections or _EXPLAIN.encode() not in messages.properties[index]:
+    def _explain(self, messages: Messages, index: int, rejections: list[Rejection]) -> None:
+        if _EXPLAIN.encode() not in messages.properties[index]:
             return
         fields = basic.split(messages.properties[index])
         if basic.read_headers(fields).get(_EXPLAIN) not in (True, "true"):
             return
-        first = problem.rejections[0]
-        listed = [{"queue": queue, "reason": reason.value} for queue, reason in problem.rejections]
+        first = rejections[0]
+        listed = [{"queue": each.queue, "reason": each.reason.value} for each in rejections]
         added = {"x-queue": first.queue, "x-reason": first.reason.value, "x-rejections": listed}
         basic.change_headers(fields, added)
-        self._return(
-            messages, index, Reply.PRECONDITION_FAILED, first.description, basic.join(fields)
-        )
+        properties = basic.join(fields)
+        self._return(messages, index, Reply.PRECONDITION_FAILED, first.description, properties)
 
     def _return(
         self, messages: Messages, index: int, reply: Reply, text: str, properties: bytes
     ) -> None:
-        channel = self._channel
         exchange, key = split_route(messages.routes[index])
-        method = encode(channel.number, Method.BASIC_RETURN, reply, text, exchange, key)
-        channel.connection.write_parts(
-            channel.framer.content(method, properties, messages.bodies[index])
-        )
+        self._writer.send(methods.BASIC_RETURN, reply, text, exchange, key)
+        self._writer.send_content(properties, messages.bodies[index])
+
+
+def _ttl_ms(expiration: str | None) -> int | None:
+    if expiration is None:
+        return None
+    if not expiration.encode().removeprefix(b"+").isdigit():
+        text = f"invalid expiration '{expiration}': not a whole number of ms"
+        raise Refused(Code.INVALID, text)
+    return int(expiration)

@@ -265,7 +265,7 @@ class Consumer:
         held.remove(first, end)
         if not held:
             self._times.clear()
-            if not self.attached and not self._is_getter:
+            if not self.attached and self.sink is not None:
                 self.close()
 
     # The time allowed for settling.
@@ -367,10 +367,11 @@ class Consumer:
         if not self.attached and error.code is not Code.TIMEOUT:
             return
         sink = self.sink
-        if not self._started:
+        known = self._started or self._is_getter
+        if not known:
             self._dismissal = error  # The protocol has yet to learn of this consumer.
         self.cancel()
-        if self._started:
+        if known:
             self._tell_dismissed(sink, error)
 
     def _tell_dismissed(self, sink: Sink | None, error: Refused) -> None:

@@ -5,7 +5,7 @@
 from typing import Any, Final
 
 from keepwhile.actors.model.ranges import RangeSet
-from keepwhile.actors.model.vocabulary import Outcome
+from keepwhile.actors.model.vocabulary import LANE_SHIFT, OFFSET_MASK, Outcome
 from keepwhile.gateway.core.consumer import Consumer
 from keepwhile.gateway.core.settlements import ACK
 
@@ -102,7 +102,16 @@ class Unsettled:
             run.consumer.settle(first_tag + run.shift, end_tag + run.shift, outcome, annotations)
             return 1
         count = 0
-        for consumer, first, end in self.take(first_tag, end_tag):
+        taken = self.take(first_tag, end_tag)
+        if outcome is Outcome.REQUEUE:
+            # Each may be redelivered before the queue has seen the next.
+            taken.sort(key=_queue_order)
+        for consumer, first, end in taken:
             consumer.settle(first, end, outcome, annotations)
             count += end - first
         return count
+
+
+def _queue_order(held: Held) -> int:
+    """Higher priorities come first, and older messages within each."""
+    return (held[1] & OFFSET_MASK) - (held[1] >> LANE_SHIFT << LANE_SHIFT)

@@ -128,7 +128,6 @@ CONNECTION_ERRORS = {
     "unopened channel": ([method(Tx.Select(), 2)], 504, "expected 'channel.open'"),
     "channel count": ([method(Channel.Open(), n) for n in range(2, 2049)], 530, "channel_max"),
     "server's method": ([Tx.SelectOk()], 503, "unexpected method tx.select-ok"),
-    "wrong secret": ([method(Connection.UpdateSecret("wrong", "why"), 0)], 530, "secret"),
     "frame type": ([frame(9, 1, b"")], 501, "unknown frame type 9"),
     "frame end": ([method(Tx.Select())[:-1] + b"\0"], 501, "ends with 0x00"),
     "body frame end": ([publish(b"q", b"x")[:-1] + b"\0"], 501, "ends with 0x00"),
@@ -243,12 +242,22 @@ def test_heartbeats_are_sent_and_silence_ends_the_connection(broker):
 
 def test_small_methods(wire):
     assert wire.call(Channel.Flow(True)).active is True
-    assert (
-        wire.call(Connection.UpdateSecret("guest", "rotated"), 0).name
-        == "Connection.UpdateSecretOk"
-    )
     wire.send(frame(1, 1, b"\0\x1e\0\x0a\x05/data\x1e"))
     assert wire.read_frame() == (1, 1, b"\0\x1e\0\x0b\0\x01")  # access.request-ok
+
+
+def test_a_new_secret_is_accepted_and_changes_nothing(broker, wire):
+    reply = wire.call(Connection.UpdateSecret("not the password", "rotated"), 0)
+    assert reply.name == "Connection.UpdateSecretOk"
+    assert wire.declare("q").name == "Queue.DeclareOk"
+    with Wire(broker.amqp_port) as other:
+        assert other.log_in(response="\0guest\0not the password").reply_code == 403
+
+
+def test_a_delete_is_answered_before_its_own_consumer_is_cancelled(wire):
+    wire.declare("q")
+    wire.send(consume(consumer_tag="t"), Queue.Delete(queue="q"))
+    assert [wire.read().name for _ in range(2)] == ["Queue.DeleteOk", "Basic.Cancel"]
 
 
 def test_nowait_methods_act_and_stay_silent(wire):
@@ -392,6 +401,27 @@ def test_a_burst_is_delivered_in_order_and_acknowledged_in_any_order(wire):
     wire.call(Channel.Open())
     assert wire.call(Basic.Get(queue="q")).message_count == 0
     assert wire.read_content()[1] == [bodies[499]]
+
+
+@pytest.mark.parametrize("ending", ["ack", "nack", "close"])
+def test_scattered_deliveries_are_settled_at_once(wire, ending):
+    count = 3000
+    wire.declare("q")
+    wire.send(*(publish(b"q", b"%d" % n) for n in range(count)), consume(consumer_tag="t"))
+
+    def receive(count):
+        return [(wire.read(), int(wire.read_content()[1][0]))[1] for _ in range(count)]
+
+    assert receive(count) == list(range(count))
+    wire.send(*(Basic.Ack(tag) for tag in range(2, count + 1, 2)))
+    assert wire.call(Basic.Cancel("t")).name == "Basic.CancelOk"
+    if ending != "close":
+        wire.send(Basic.Ack(0, True) if ending == "ack" else Basic.Nack(0, True, True))
+    assert wire.call(Channel.Close(200, "", 0, 0)).name == "Channel.CloseOk"
+    wire.call(Channel.Open())
+    wire.send(publish(b"q", b"-1"), consume())
+    left = [] if ending == "ack" else list(range(0, count, 2))
+    assert receive(len(left) + 1) == [*left, -1]
 
 
 def test_settings_reach_the_wire(make_broker, connect):

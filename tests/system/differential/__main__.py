@@ -13,6 +13,7 @@ from tests.system.differential.player import Player
 
 # Dead-lettering and deliveries are not done when an operation is answered.
 SETTLE_SECONDS = 2
+SHOWN_CHARACTERS = 300
 
 
 def first_difference(seed, length, urls):
@@ -43,7 +44,7 @@ def settled(players):
 def report(seed, operations, theirs, ours, verbose):
     print(f"seed {seed} differs at operation {len(operations)}:")
     for operation in operations if verbose else operations[-1:]:
-        print("   ", *map(repr, operation))
+        print("   ", *(repr(argument)[:SHOWN_CHARACTERS] for argument in operation))
     for name in sorted(theirs.keys() | ours.keys()):
         if theirs.get(name) != ours.get(name):
             print(f"  {name}\n    RabbitMQ:  {theirs.get(name)}\n    Keepwhile: {ours.get(name)}")

@@ -5,11 +5,25 @@ consumers gets a message, say), is never generated.
 """
 
 import random
+from datetime import UTC, datetime
+from decimal import Decimal
 
+PUBLISHERS = 12
 QUEUES = ("q0", "q1", "q2")
 EXCHANGES = ("x0", "x1", "x2")
 KEYS = ("", "a", "b", "a.b", "a.b.c", "b.c", "a..c")
 PATTERNS = (*KEYS, "#", "#", "*", "a.*", "a.#", "#.c", "*.b.#", "#.#")
+# Bodies end on either side of a frame's limit, and of the sizes at which the broker stops copying.
+LARGE_SIZES = (4000, 4001, 16_384, 40_000, 131_064, 131_065, 300_000)
+TEXT_PROPERTIES = (
+    "content_type",
+    "content_encoding",
+    "correlation_id",
+    "reply_to",
+    "message_id",
+    "type",
+    "app_id",
+)
 BAD_ARGUMENTS = (
     {"x-max-length": -1},
     {"x-max-length": "1"},
@@ -89,10 +103,49 @@ class Generator:
         match = {"x-match": self.pick("all", "any"), **self.headers()} if self.chance(0.3) else {}
         return self.pick(*PATTERNS), match
 
-    def message(self):
+    def text(self, length_max):
+        return "".join(self.random.choices("abcxyz-_. /é漢", k=self.random.randint(1, length_max)))
+
+    def value(self, depth=0):
+        if depth < 2 and self.chance(0.25):
+            items = [self.value(depth + 1) for _ in range(self.random.randrange(4))]
+            return self.pick(items, {f"k{index}": item for index, item in enumerate(items)})
+        number = self.random.getrandbits(self.pick(4, 30, 62))
+        return self.pick(
+            self.text(80),
+            self.random.randbytes(number % 20),
+            number,
+            -number,
+            self.chance(0.5),
+            None,
+            Decimal(number % 10_000).scaleb(-2),
+            datetime.fromtimestamp(number % 2**31, UTC),
+        )
+
+    def content(self, large_chance):
+        """A body and properties, such that no two messages look alike."""
         self.published += 1
+        size = self.pick(0, 3, 8)
+        if self.chance(large_chance):
+            size = self.pick(*LARGE_SIZES) if self.chance(0.3) else self.random.randint(9, 1000)
+        body = (b"%d " % self.published + self.random.randbytes(size))[: max(size, 5)]
+        properties = {name: self.text(40) for name in TEXT_PROPERTIES if self.chance(0.3)}
+        if self.chance(0.3):
+            properties["timestamp"] = self.random.getrandbits(31)
+        headers = {f"v{self.text(12)}": self.value() for _ in range(self.pick(0, 0, 2, 10))}
+        if self.chance(0.1):
+            # The broker cannot use these values of its own headers, so they are just headers.
+            headers |= self.pick({"x-producer": "billing"}, {"x-delay": "soon"}, {"x-key": [1]})
+        return body, properties | {"delivery_mode": self.pick(1, 2, 2), "headers": headers}
+
+    def crowd(self):
+        lists = [[self.content(0.9) for _ in range(self.pick(1, 3, 8))] for _ in range(PUBLISHERS)]
+        return "crowd", self.prefix + "crowd", lists
+
+    def message(self):
         direct = self.chance(0.5)
-        properties = {"delivery_mode": self.pick(1, 2, 2), "headers": self.headers()}
+        body, properties = self.content(0.4)
+        properties["headers"] |= self.headers()
         if self.classic_chance(0.3):
             properties["priority"] = self.pick(0, 1, 2, 4)
         if self.chance(0.15):
@@ -104,7 +157,6 @@ class Generator:
         if direct and self.chance(0.04):  # With two faults, either may be the one reported.
             properties |= self.pick({"expiration": "-1"}, {"user_id": "other"})
         route = ("", self.queue()) if direct else (self.exchange(), self.pick(*KEYS))
-        body = str(self.published) + "." * self.pick(0, 3, 8)
         return *route, body, properties, self.chance(0.5)
 
     def declare_queue(self, name):
@@ -136,7 +188,8 @@ class Generator:
             return "bind", method.replace("bind", "unbind"), *binding
 
         weighted = (
-            (30, lambda: ("publish", *self.message())),
+            (30, lambda: ("publish", self.random.randrange(PUBLISHERS), *self.message())),
+            (2, self.crowd),
             (2, lambda: ("transact", [self.message(), self.message()], self.chance(0.7))),
             (12, lambda: ("get", self.queue(), self.chance(0.3))),
             (

@@ -1,5 +1,8 @@
 """Plays operations on one broker with pika, and records all that a client can see."""
 
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
 import pika
 from pika.exceptions import (
     ChannelClosedByBroker,
@@ -8,6 +11,12 @@ from pika.exceptions import (
     UnroutableError,
 )
 
+from tests.system.differential.operations import PUBLISHERS
+
+
+def digest(body):
+    return body[:8], len(body), zlib.crc32(body)
+
 
 def describe(method, properties, body):
     fields = {name: value for name, value in vars(properties).items() if value is not None}
@@ -15,7 +24,7 @@ def describe(method, properties, body):
     for death in headers.get("x-death", ()):
         del death["time"]
     route = method.exchange, method.routing_key
-    return body.decode(), method.delivery_tag, method.redelivered, route, fields, headers
+    return digest(body), method.delivery_tag, method.redelivered, route, fields, headers
 
 
 class Reader:
@@ -33,14 +42,11 @@ class Reader:
         return len(set(self.held.values())) > 1
 
 
-class Player:
-    def __init__(self, url, queues, exchanges, quorum):
+class Client:
+    """A connection, with a channel in confirm mode that is opened again after each error."""
+
+    def __init__(self, url):
         self.connection = pika.BlockingConnection(pika.URLParameters(url))
-        self.queues, self.exchanges = queues, exchanges
-        # A quorum queue's reader holds one message at most: several come back in another order.
-        self.quorum = quorum
-        self.readers = {}
-        self.deliveries = {}
         self._channel = None
 
     @property
@@ -49,6 +55,17 @@ class Player:
             self._channel = self.connection.channel()
             self._channel.confirm_delivery()
         return self._channel
+
+
+class Player(Client):
+    def __init__(self, url, queues, exchanges, quorum):
+        super().__init__(url)
+        self.publishers = [Client(url) for _ in range(PUBLISHERS)]
+        self.queues, self.exchanges = queues, exchanges
+        # A quorum queue's reader holds one message at most: several come back in another order.
+        self.quorum = quorum
+        self.readers = {}
+        self.deliveries = {}
 
     def reader(self, queue):
         if queue not in self.readers or self.readers[queue].channel.is_closed:
@@ -97,6 +114,9 @@ class Player:
         channel.exchange_declare("amq.direct", passive=True)
 
     def close(self):
+        for publisher in self.publishers:
+            if publisher.connection.is_open:
+                publisher.connection.close()
         if self.connection.is_open:
             for queue in self.queues:
                 self.channel.queue_delete(queue)
@@ -124,16 +144,44 @@ class Player:
     def delete_exchange(self, exchange, if_unused):
         self.channel.exchange_delete(exchange, if_unused)
 
-    def publish(self, exchange, key, body, properties, mandatory):
+    def publish(self, publisher, exchange, key, body, properties, mandatory):
         try:
-            self.channel.basic_publish(
+            self.publishers[publisher].channel.basic_publish(
                 exchange, key, body, pika.BasicProperties(**properties), mandatory
             )
         except UnroutableError as error:
-            return "returned", error.messages[0].method.reply_code, error.messages[0].body
+            (returned,) = error.messages
+            fields = vars(returned.properties)
+            return "returned", returned.method.reply_code, digest(returned.body), fields
         except NackError:
             return "nack"
         return "ack"
+
+    def crowd(self, queue, lists):
+        """All publishers send at once. Only each one's own order is compared."""
+
+        def send(publisher):
+            return [
+                self.publish(publisher, "", queue, body, fields | {"app_id": str(publisher)}, True)
+                for body, fields in lists[publisher]
+            ]
+
+        kind = "quorum" if self.quorum else "classic"
+        channel = self.connection.channel()
+        channel.queue_declare(queue, durable=True, arguments={"x-queue-type": kind})
+        with ThreadPoolExecutor(PUBLISHERS) as threads:
+            answers = list(threads.map(send, range(PUBLISHERS)))
+        received = [[] for _ in lists]
+        deliveries = channel.consume(queue, inactivity_timeout=10)
+        for _ in range(sum(map(len, lists))):
+            method, properties, body = next(deliveries)
+            if method is None:
+                break
+            channel.basic_ack(method.delivery_tag)
+            received[int(properties.app_id)].append((digest(body), vars(properties)))
+        channel.close()
+        self.channel.queue_delete(queue)
+        return answers, received
 
     def transact(self, messages, commit):
         channel = self.connection.channel()

@@ -32,9 +32,9 @@ from tests.harness.support import quick_hash
 PAUSE = b"\xfe\xed\xfe"
 PEER = ("127.0.0.1", 1)
 TARGETS = {
-    "amqp091": lambda core, _: Amqp091Connection(core),
+    "amqp091": lambda core, _: Amqp091Connection(core.front),
     # It shares the port, and is handed over by its protocol header.
-    "amqp10": lambda core, _: Amqp091Connection(core),
+    "amqp10": lambda core, _: Amqp091Connection(core.front),
     "mqtt": lambda core, _: MqttConnection(core),
     "stomp": lambda core, _: StompConnection(core.front),
     "websocket": lambda core, wire: WebSocket(

@@ -3,8 +3,6 @@
 from enum import IntEnum
 
 from keepwhile.actors.model.vocabulary import Code, Refused
-from keepwhile.gateway.amqp091.codec import encode
-from keepwhile.gateway.amqp091.methods import Method
 
 
 class Reply(IntEnum):
@@ -24,7 +22,7 @@ class Reply(IntEnum):
     INTERNAL_ERROR = 541
 
 
-# The reply when it closes a channel (None if it never closes just that), and a connection.
+# The first reply closes a channel, and the second a connection. None always closes the connection.
 _REPLIES: dict[Code, tuple[Reply | None, Reply]] = {
     Code.NOT_FOUND: (Reply.NOT_FOUND, Reply.NOT_FOUND),
     Code.INVALID: (Reply.PRECONDITION_FAILED, Reply.SYNTAX_ERROR),
@@ -57,17 +55,28 @@ class Violation(Refused):
         self.reply = reply
 
 
-def channel_close(channel: int, error: Refused, cause: int) -> bytes | None:
-    """`cause` is the method that failed, or 0. None means that the connection must close."""
+class Malformed(Violation):
+    """These bytes do not decode."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(Reply.FRAME_ERROR, text)
+
+
+def closes_connection(error: Refused) -> bool:
+    return _REPLIES[error.code][0] is None
+
+
+def channel_reply(error: Refused) -> tuple[Reply, str]:
+    """Returns the code and text of a channel.close."""
     reply = _REPLIES[error.code][0]
-    if reply is None:
-        return None
-    return encode(channel, Method.CHANNEL_CLOSE, reply, f"{reply.name} - {error.text}", cause)
+    assert reply is not None
+    return reply, f"{reply.name} - {error.text}"
 
 
-def connection_close(error: Refused, cause: int) -> bytes:
+def connection_reply(error: Refused) -> tuple[Reply, str]:
+    """Returns the code and text of a connection.close."""
     reply = error.reply if isinstance(error, Violation) else _REPLIES[error.code][1]
     text = f"{reply.name} - {error.text}"
     if error.location and "amqp" in error.location:
         text += f" at {error.location['amqp']}"
-    return encode(0, Method.CONNECTION_CLOSE, reply, text, cause)
+    return reply, text
