@@ -15,6 +15,7 @@ from keepwhile.actors.host.settings import Settings
 from keepwhile.gateway import addresses
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.listening import Stop
+from keepwhile.gateway.mqtt.listener import sweep_retained
 from keepwhile.gateway.replication.remote import MakeClient
 from keepwhile.gateway.replication.replicators import Replicators
 from keepwhile.gateway.tls import tls_context
@@ -67,6 +68,7 @@ async def _serve(
             await import_at_start(core)
         for module, (_, bound, tls) in zip(modules, listeners, strict=True):
             stops.append(await module.serve(core, bound, tls))
+        core.spawn(sweep_retained(core))
         stops.append(Replicators(core, make_client).stop)
         addresses.note(settings, actor.slot.name)
         return "serving clients"

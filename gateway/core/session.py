@@ -114,6 +114,15 @@ class Session(Account):
     def routing_version(self) -> int:
         return self.replica.routing_version
 
+    @property
+    def is_only_gateway(self) -> bool:
+        """If so, the commands of all clients reach a store in the order in which they are made."""
+        return self.replica.count(records.Gateway) == 1
+
+    @property
+    def has_one_store(self) -> bool:
+        return len(self._stores.links) == 1
+
     async def leased(self) -> None:
         """Whoever has awaited something must await this before publishing."""
         await self._services.lease.wait()
@@ -296,10 +305,10 @@ class Session(Account):
 
     # State that outlives a connection.
 
-    async def claim(self, name: str) -> None:
+    def claim(self, name: str) -> "asyncio.Future[Any]":
         """Takes a name over. Its holder, on any gateway, is closed with TAKEN_OVER.
 
-        By the time this returns, what that one kept alive has gone and its deliveries are back.
+        By the time this is done, what that one kept alive has gone and its deliveries are back.
         """
         claim = records.Claim(self.vhost, name, self.own())
         path, claims = claim.path, self._services.claims
@@ -309,7 +318,7 @@ class Session(Account):
             holder.end(Refused(Code.TAKEN_OVER, f"the connection was closed: {TAKEN_OVER}"))
         claims[path] = self
         self._claims.append(path)
-        await self._stores.ask(Put(claim))
+        return self._stores.ask(Put(claim))
 
     def set_will(
         self, queue_id: int, message: Messages, delay_ms: int = 0, cell: CellWrite | None = None

@@ -46,7 +46,7 @@ async def upgrade(core: Core, request: web.Request) -> web.StreamResponse:
     socket.write(acceptance)
     # MQTT clients must name their subprotocol, but STOMP clients often name none.
     if _SUBPROTOCOLS.get(subprotocol or "", request.path) == "/mqtt":
-        websocket = WebSocket(socket, MqttConnection(core), None, peer)
+        websocket = WebSocket(socket, core.transport(MqttConnection(core.front)), None, peer)
     else:
         websocket = WebSocket(
             socket, core.transport(StompConnection(core.front)), split_written, peer

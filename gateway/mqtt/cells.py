@@ -1,11 +1,12 @@
-"""What MQTT keeps in the store's keyed tables. These layouts are part of storage format 1.
+"""What MQTT keeps in the store's keyed tables. These layouts are part of the storage format.
 
 Every value is a version byte, 1, and then a msgpack array of the fields of its struct.
 
 | Table of  | Key                            | Value        | While                              |
 |-----------|--------------------------------|--------------|------------------------------------|
 | a vhost   | `retained:` and the topic name | `Retained`   | it is the name's retained message  |
-| a session | `i` and a packet identifier    | no fields    | a QoS 2 publish awaits its PUBREL  |
+| a vhost   | `expiry:` and the topic name   | `Expiry`     | a retained message is to expire    |
+| a session | `i` and a packet identifier    | `Unreleased` | a QoS 2 publish awaits its PUBREL  |
 | a session | `o` and a packet identifier    | `Unfinished` | a delivery awaits its last answer  |
 
 A packet identifier is two bytes, high one first. The `data` of a membership, which stands for a
@@ -18,40 +19,47 @@ from msgspec import Struct, msgpack
 
 from keepwhile.actors.model.records import CellWrite
 from keepwhile.actors.model.vocabulary import Code, Refused
+from keepwhile.gateway.mqtt.content import NO_EXPIRY, expiry_in
 
 T = TypeVar("T")
 
-RETAINED, INCOMING, OUTGOING = b"retained:", b"i", b"o"
+RETAINED, EXPIRY, INCOMING, OUTGOING = b"retained:", b"expiry:", b"i", b"o"
 
 _VERSION = b"\x01"
+# So much of a packed `Retained` includes its time and its expiry interval.
+_START_BYTES = 24
 
 
 class Retained(Struct, array_like=True, gc=False):
-    time_ms: int  # When it was published; 0 for a will, which is written before that is known.
-    properties: bytes  # As `content` stores them.
+    time_ms: int  # A will has 0, as it is written before the time of its publication is known.
+    properties: bytes  # They are as `content` stores them.
     body: bytes
 
 
-class Letter(Struct, array_like=True, gc=False):
-    """One message as one subscriber is to get it."""
+class Expiry(Struct, array_like=True, gc=False):
+    """Lets expired retained messages be found without reading all that are retained."""
 
-    flags: int  # QoS and RETAIN, as in PUBLISH.
-    name_field: bytes
-    properties: bytes  # MQTT 5's, without their length and the expiry interval.
-    expires_ms: int | None
-    body: bytes
+    expires_ms: int
+    start: bytes  # The message's value starts with this, unless it has been replaced.
+
+
+class Unreleased(Struct, array_like=True, gc=False):
+    """With a `producer`, the message was published under it, and may or may not have arrived."""
+
+    producer: str = ""
+    sequence: int = 0
 
 
 class Unfinished(Struct, array_like=True, gc=False):
-    """A delivery that the session's queue cannot repeat.
+    """A delivery that the session's queue cannot be relied on to repeat.
 
-    With a `letter`, a retained or shared message whose PUBLISH is unanswered. Without, a QoS 2
-    delivery whose PUBREL is.
+    With a `publish`, its PUBLISH is unanswered. Without, its PUBREL is.
     """
 
     order: int
-    letter: Letter | None = None
-    position: int = -1  # Where it was in the session's queue, if it came from there.
+    # This has the flags, the topic name behind its length, the properties, the expiry and the body.
+    publish: tuple[int, bytes, bytes, int | None, bytes] | None = None
+    position: int = -1  # This is its place in the session's queue, if it came from there.
 
 
 def pack(value: Any) -> bytes:
@@ -64,13 +72,25 @@ def unpack(data: bytes, kind: type[T]) -> T:
     return msgpack.decode(memoryview(data)[1:], type=kind)
 
 
-def retain(vhost_id: int, name: bytes, message: Retained) -> CellWrite:
+def retain(vhost_id: int, name: bytes, message: Retained) -> list[CellWrite]:
     """An empty message removes the retained one [MQTT-3.3.1-6]."""
-    return CellWrite(vhost_id, RETAINED + name, pack(message) if message.body else None)
+    value = pack(message) if message.body else None
+    writes = [CellWrite(vhost_id, RETAINED + name, value)]
+    seconds = expiry_in(message.properties)
+    if value and message.time_ms and seconds != NO_EXPIRY:
+        expiry = Expiry(message.time_ms + seconds * 1000, value[:_START_BYTES])
+        writes.append(CellWrite(vhost_id, EXPIRY + name, pack(expiry)))
+    return writes
 
 
-def incoming(queue_id: int, packet_id: bytes, awaited: bool) -> CellWrite:
-    return CellWrite(queue_id, INCOMING + packet_id, pack(()) if awaited else None)
+def unretain(vhost_id: int, name: bytes, value: bytes) -> CellWrite:
+    """Removes the retained message whose value starts like this one, and no newer one."""
+    return CellWrite(vhost_id, RETAINED + name, None, value[:_START_BYTES])
+
+
+def incoming(queue_id: int, packet_id: int, publish: Unreleased | None) -> CellWrite:
+    value = None if publish is None else pack(publish)
+    return CellWrite(queue_id, INCOMING + packet_id.to_bytes(2), value)
 
 
 def outgoing(queue_id: int, packet_id: int, delivery: Unfinished | None) -> CellWrite:

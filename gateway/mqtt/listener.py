@@ -1,13 +1,34 @@
-"""Serves MQTT over TCP and TLS."""
+"""Serves MQTT over TCP and TLS, and does the upkeep that belongs to no connection."""
 
+import asyncio
+import logging
 import socket
 import ssl
-from functools import partial
 
+from keepwhile.actors.model.records import Vhost
+from keepwhile.actors.model.vocabulary import Refused
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.listening import Stop, serve_stream
 from keepwhile.gateway.mqtt.connection import MqttConnection
+from keepwhile.gateway.mqtt.retained import remove_expired
+
+log = logging.getLogger(__name__)
+
+_SWEEP_INTERVAL_MS = 300_000
 
 
 async def serve(core: Core, bound: socket.socket, tls: ssl.SSLContext | None) -> Stop:
-    return await serve_stream(core, partial(MqttConnection, core), bound, tls)
+    return await serve_stream(core, lambda: MqttConnection(core.front), bound, tls)
+
+
+async def sweep_retained(core: Core) -> None:
+    """Removes expired retained messages from the disk, for as long as the gateway runs."""
+    while True:
+        due_ms = core.clock.now_ms() + _SWEEP_INTERVAL_MS
+        while core.clock.now_ms() < due_ms:
+            await asyncio.sleep(1)  # The broker's clock can be moved.
+        for vhost_id, _ in list(core.replica.all(Vhost)):
+            try:
+                await remove_expired(core.ask, vhost_id, core.clock.now_ms())
+            except Refused as error:
+                log.warning("expired retained messages stay for now: %s", error.text)

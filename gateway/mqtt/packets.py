@@ -1,31 +1,26 @@
-"""Reads the packets that are not on the hot path."""
+"""Reads the fields of every packet that a client sends, except PUBLISH."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+# Compiled by mypyc.
 
-from keepwhile.gateway.mqtt import properties
+from typing import Final, NamedTuple
+
+from keepwhile.gateway.mqtt import properties as p
+from keepwhile.gateway.mqtt.errors import ReasonCode, Violation, malformed, protocol_error
 from keepwhile.gateway.mqtt.names import check_name, is_shared
-from keepwhile.gateway.mqtt.properties import P, Properties, read_properties
-from keepwhile.gateway.mqtt.wire import (
-    V5,
-    V31,
-    V311,
-    Cursor,
-    ReasonCode,
-    Violation,
-    malformed,
-    protocol_error,
-)
+from keepwhile.gateway.mqtt.wire import V5, V31, V311, Cursor
 
-NEVER_EXPIRES = 0xFFFFFFFF
+NEVER_EXPIRES: Final = 0xFFFFFFFF
 
-# Subscription options (section 3.8.3.1).
-QOS, NO_LOCAL, RETAIN_AS_PUBLISHED = 0x03, 0x04, 0x08
-RETAINED_IF_NEW, RETAINED_NEVER = 0x10, 0x20
+# These are the options of a subscription (section 3.8.3.1).
+QOS: Final = 0x03
+NO_LOCAL: Final = 0x04
+RETAIN_AS_PUBLISHED: Final = 0x08
+RETAINED_IF_NEW: Final = 0x10
+RETAINED_NEVER: Final = 0x20
 
-_PROTOCOL_NAMES = {V31: b"MQIsdp", V311: b"MQTT", V5: b"MQTT"}
+_PROTOCOL_NAMES: Final = {V31: b"MQIsdp", V311: b"MQTT", V5: b"MQTT"}
 # Mosquitto's bridges set this in the protocol level of 3.x, to ask not to get their own messages.
-_BRIDGE = 0x80
+_BRIDGE: Final = 0x80
 _CLEAN, _WILL, _WILL_OPTIONS, _PASSWORD, _USER = 0x02, 0x04, 0x38, 0x40, 0x80
 
 
@@ -33,25 +28,25 @@ class Will(NamedTuple):
     name: str
     payload: bytes
     flags: int  # QoS and RETAIN, as in PUBLISH.
-    properties: Properties
+    properties: p.Properties
 
 
-@dataclass(slots=True)
 class Connect:
-    version: int
-    bridge: bool
-    clean_start: bool = True
-    keep_alive_seconds: int = 0
-    properties: Properties = field(default_factory=dict)
-    client_id: str = ""
-    will: Will | None = None
-    user: str = ""
-    password: bytes = b""
+    def __init__(self, version: int, bridge: bool) -> None:
+        self.version = version
+        self.bridge = bridge
+        self.clean_start = True
+        self.keep_alive_seconds = 0
+        self.properties: p.Properties = {}
+        self.client_id = ""
+        self.will: Will | None = None
+        self.user = ""
+        self.password = b""
 
     @property
     def expiry_seconds(self) -> int:
         if self.version == V5:
-            return int(self.properties.get(P.SESSION_EXPIRY, 0))
+            return int(self.properties.get(p.SESSION_EXPIRY, 0))
         return 0 if self.clean_start else NEVER_EXPIRES
 
 
@@ -85,14 +80,14 @@ def read_connect(cursor: Cursor, connect: Connect) -> None:
     connect.clean_start = bool(flags & _CLEAN)
     connect.keep_alive_seconds = cursor.integer(2)
     if version == V5:
-        connect.properties = read_properties(cursor, properties.OF_CONNECT)
+        connect.properties = p.read_properties(cursor, p.OF_CONNECT)
     connect.client_id = cursor.text("the client identifier")
     if flags & _WILL:
         connect.will = _read_will(cursor, version, flags)
     # In 3.1 the packet's length takes precedence over these two flags.
-    if flags & _USER and (cursor.more or version != V31):
+    if flags & _USER and (cursor.remaining() or version != V31):
         connect.user = cursor.text("the user name")
-    if flags & _PASSWORD and (cursor.more or version != V31):
+    if flags & _PASSWORD and (cursor.remaining() or version != V31):
         connect.password = cursor.binary()
     cursor.finish()
     _check_connect(connect)
@@ -102,17 +97,17 @@ def _read_will(cursor: Cursor, version: int, flags: int) -> Will:
     qos, retain = flags >> 3 & 3, flags >> 5 & 1
     if qos == 3:
         raise malformed("the will has QoS 3")
-    given = read_properties(cursor, properties.OF_WILL) if version == V5 else {}
+    given = p.read_properties(cursor, p.OF_WILL) if version == V5 else {}
     name = cursor.text("the will's topic name")
     check_name(name, "the will's topic name")
     return Will(name, cursor.binary(), qos << 1 | retain, given)
 
 
 def _check_connect(connect: Connect) -> None:
-    if P.AUTHENTICATION_METHOD in connect.properties:
+    if p.AUTHENTICATION_METHOD in connect.properties:
         text = "enhanced authentication is not supported; send a user name and a password"
         raise Violation(ReasonCode.BAD_AUTHENTICATION_METHOD, text)
-    if P.AUTHENTICATION_DATA in connect.properties:
+    if p.AUTHENTICATION_DATA in connect.properties:
         raise protocol_error("authentication data without a method")
     may_be_assigned = connect.version == V5 or (connect.version == V311 and connect.clean_start)
     if not connect.client_id and not may_be_assigned:
@@ -120,11 +115,11 @@ def _check_connect(connect: Connect) -> None:
         raise Violation(ReasonCode.CLIENT_ID_NOT_VALID, text)
 
 
-def read_subscribe(cursor: Cursor, version: int) -> tuple[int, list[Subscription]]:
+def read_subscribe(cursor: Cursor, version: int, bridge: bool) -> tuple[int, list[Subscription]]:
     packet_id = cursor.packet_id()
-    given = read_properties(cursor, properties.OF_SUBSCRIBE) if version == V5 else {}
+    given = p.read_properties(cursor, p.OF_SUBSCRIBE) if version == V5 else {}
     wanted = []
-    while cursor.more:
+    while cursor.remaining():
         topic_filter, options = cursor.text("a topic filter"), cursor.integer(1)
         if options & (0xC0 if version == V5 else 0xFC):
             raise malformed("reserved subscription options are set")
@@ -132,7 +127,9 @@ def read_subscribe(cursor: Cursor, version: int) -> tuple[int, list[Subscription
             raise protocol_error("a subscription asks for QoS 3 or retain handling 3")
         if options & NO_LOCAL and is_shared(topic_filter):
             raise protocol_error("a shared subscription cannot have No Local")
-        wanted.append(Subscription(topic_filter, options, given.get(P.SUBSCRIPTION_ID, 0)))
+        if bridge and not is_shared(topic_filter):
+            options |= NO_LOCAL | RETAIN_AS_PUBLISHED
+        wanted.append(Subscription(topic_filter, options, given.get(p.SUBSCRIPTION_ID, 0)))
     if not wanted:
         raise protocol_error("SUBSCRIBE has no topic filter")
     return packet_id, wanted
@@ -141,29 +138,28 @@ def read_subscribe(cursor: Cursor, version: int) -> tuple[int, list[Subscription
 def read_unsubscribe(cursor: Cursor, version: int) -> tuple[int, list[str]]:
     packet_id = cursor.packet_id()
     if version == V5:
-        read_properties(cursor, properties.OF_UNSUBSCRIBE)
+        p.read_properties(cursor, p.OF_UNSUBSCRIBE)
     filters = []
-    while cursor.more:
+    while cursor.remaining():
         filters.append(cursor.text("a topic filter"))
     if not filters:
         raise protocol_error("UNSUBSCRIBE has no topic filter")
     return packet_id, filters
 
 
-def read_ack(cursor: Cursor, version: int) -> tuple[int, int]:
-    """The packet identifier and reason code of PUBACK, PUBREC, PUBREL or PUBCOMP."""
-    packet_id = cursor.packet_id()
-    return packet_id, _read_reason(cursor, version, properties.OF_ACK)[0]
+def read_ack_reason(cursor: Cursor, version: int) -> int:
+    """Reads what follows the packet identifier in PUBACK, PUBREC, PUBREL or PUBCOMP."""
+    return _read_reason(cursor, version, p.OF_ACK)[0] if cursor.remaining() else 0
 
 
 def read_disconnect(cursor: Cursor, version: int) -> tuple[int, int | None]:
     """The reason code, and any new session expiry interval."""
-    reason, given = _read_reason(cursor, version, properties.OF_DISCONNECT)
-    return reason, given.get(P.SESSION_EXPIRY)
+    reason, given = _read_reason(cursor, version, p.OF_DISCONNECT)
+    return reason, given.get(p.SESSION_EXPIRY)
 
 
-def _read_reason(cursor: Cursor, version: int, allowed: frozenset[P]) -> tuple[int, Properties]:
-    reason = cursor.integer(1) if version == V5 and cursor.more else 0
-    given = read_properties(cursor, allowed) if version == V5 and cursor.more else {}
+def _read_reason(cursor: Cursor, version: int, allowed: set[int]) -> tuple[int, p.Properties]:
+    reason = cursor.integer(1) if version == V5 and cursor.remaining() else 0
+    given = p.read_properties(cursor, allowed) if version == V5 and cursor.remaining() else {}
     cursor.finish()
     return reason, given

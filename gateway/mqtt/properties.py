@@ -1,149 +1,151 @@
-"""MQTT 5 properties (section 2.2.2)."""
+"""MQTT 5 properties (section 2.2.2). Each is a byte that identifies it, and then its value."""
 
-from collections.abc import Iterable
-from enum import IntEnum
-from typing import Any
+# Compiled by mypyc.
+
+from typing import Any, Final
+
+from librt.strings import BytesWriter
+from mypy_extensions import i64
 
 from keepwhile.actors.model.vocabulary import Code, Refused
-from keepwhile.gateway.mqtt.wire import (
-    Cursor,
-    malformed,
-    protocol_error,
-    safe_text,
-    sized,
-    varint,
-)
+from keepwhile.gateway.mqtt.errors import malformed, protocol_error
+from keepwhile.gateway.mqtt.wire import Cursor, safe_text, write_binary, write_integer, write_varint
 
-USER_PROPERTIES_MAX = 1000
+USER_PROPERTIES_MAX: Final = 1000
 
+PAYLOAD_FORMAT: Final = 0x01
+MESSAGE_EXPIRY: Final = 0x02
+CONTENT_TYPE: Final = 0x03
+RESPONSE_TOPIC: Final = 0x08
+CORRELATION_DATA: Final = 0x09
+SUBSCRIPTION_ID: Final = 0x0B
+SESSION_EXPIRY: Final = 0x11
+ASSIGNED_CLIENT_ID: Final = 0x12
+AUTHENTICATION_METHOD: Final = 0x15
+AUTHENTICATION_DATA: Final = 0x16
+REQUEST_PROBLEM_INFORMATION: Final = 0x17
+WILL_DELAY: Final = 0x18
+REQUEST_RESPONSE_INFORMATION: Final = 0x19
+SERVER_REFERENCE: Final = 0x1C
+REASON_STRING: Final = 0x1F
+RECEIVE_MAXIMUM: Final = 0x21
+TOPIC_ALIAS_MAXIMUM: Final = 0x22
+TOPIC_ALIAS: Final = 0x23
+USER: Final = 0x26
+MAXIMUM_PACKET_SIZE: Final = 0x27
 
-class Property(IntEnum):
-    PAYLOAD_FORMAT = 0x01
-    MESSAGE_EXPIRY = 0x02
-    CONTENT_TYPE = 0x03
-    RESPONSE_TOPIC = 0x08
-    CORRELATION_DATA = 0x09
-    SUBSCRIPTION_ID = 0x0B
-    SESSION_EXPIRY = 0x11
-    ASSIGNED_CLIENT_ID = 0x12
-    AUTHENTICATION_METHOD = 0x15
-    AUTHENTICATION_DATA = 0x16
-    REQUEST_PROBLEM_INFORMATION = 0x17
-    WILL_DELAY = 0x18
-    REQUEST_RESPONSE_INFORMATION = 0x19
-    SERVER_REFERENCE = 0x1C
-    REASON_STRING = 0x1F
-    RECEIVE_MAXIMUM = 0x21
-    TOPIC_ALIAS_MAXIMUM = 0x22
-    TOPIC_ALIAS = 0x23
-    USER = 0x26
-    MAXIMUM_PACKET_SIZE = 0x27
-
-
-P = Property
 # USER maps to a list of pairs.
 Properties = dict[int, Any]
 
-_WIDTHS: dict[int, int] = {
-    P.PAYLOAD_FORMAT: 1,
-    P.MESSAGE_EXPIRY: 4,
-    P.SESSION_EXPIRY: 4,
-    P.REQUEST_PROBLEM_INFORMATION: 1,
-    P.WILL_DELAY: 4,
-    P.REQUEST_RESPONSE_INFORMATION: 1,
-    P.RECEIVE_MAXIMUM: 2,
-    P.TOPIC_ALIAS_MAXIMUM: 2,
-    P.TOPIC_ALIAS: 2,
-    P.MAXIMUM_PACKET_SIZE: 4,
+# A value is an integer of so many bytes, or else one of these.
+_TEXT: Final = -1
+_BINARY: Final = -2
+_VARINT: Final = -3
+_FORMS: Final[dict[int, int]] = {
+    PAYLOAD_FORMAT: 1,
+    MESSAGE_EXPIRY: 4,
+    CONTENT_TYPE: _TEXT,
+    RESPONSE_TOPIC: _TEXT,
+    CORRELATION_DATA: _BINARY,
+    SUBSCRIPTION_ID: _VARINT,
+    SESSION_EXPIRY: 4,
+    ASSIGNED_CLIENT_ID: _TEXT,
+    AUTHENTICATION_METHOD: _TEXT,
+    AUTHENTICATION_DATA: _BINARY,
+    REQUEST_PROBLEM_INFORMATION: 1,
+    WILL_DELAY: 4,
+    REQUEST_RESPONSE_INFORMATION: 1,
+    SERVER_REFERENCE: _TEXT,
+    REASON_STRING: _TEXT,
+    RECEIVE_MAXIMUM: 2,
+    TOPIC_ALIAS_MAXIMUM: 2,
+    TOPIC_ALIAS: 2,
+    MAXIMUM_PACKET_SIZE: 4,
 }
-_BINARY = frozenset({P.CORRELATION_DATA, P.AUTHENTICATION_DATA})
-_NEVER_ZERO = frozenset({P.SUBSCRIPTION_ID, P.RECEIVE_MAXIMUM, P.MAXIMUM_PACKET_SIZE})
+_NEVER_ZERO: Final = {SUBSCRIPTION_ID, RECEIVE_MAXIMUM, MAXIMUM_PACKET_SIZE}
 
-# What a client may put in each packet.
-OF_MESSAGE = frozenset(
-    {
-        P.PAYLOAD_FORMAT,
-        P.MESSAGE_EXPIRY,
-        P.CONTENT_TYPE,
-        P.RESPONSE_TOPIC,
-        P.CORRELATION_DATA,
-        P.USER,
-    }
-)
-OF_PUBLISH = OF_MESSAGE | {P.TOPIC_ALIAS, P.SUBSCRIPTION_ID}
-OF_WILL = OF_MESSAGE | {P.WILL_DELAY}
-OF_CONNECT = frozenset(
-    {
-        P.SESSION_EXPIRY,
-        P.AUTHENTICATION_METHOD,
-        P.AUTHENTICATION_DATA,
-        P.REQUEST_PROBLEM_INFORMATION,
-        P.REQUEST_RESPONSE_INFORMATION,
-        P.RECEIVE_MAXIMUM,
-        P.TOPIC_ALIAS_MAXIMUM,
-        P.MAXIMUM_PACKET_SIZE,
-        P.USER,
-    }
-)
-OF_ACK = frozenset({P.REASON_STRING, P.USER})
-OF_SUBSCRIBE = frozenset({P.SUBSCRIPTION_ID, P.USER})
-OF_UNSUBSCRIBE = frozenset({P.USER})
-OF_DISCONNECT = OF_ACK | {P.SESSION_EXPIRY, P.SERVER_REFERENCE}
+# These say what a client may put in each packet.
+OF_MESSAGE: Final = {
+    PAYLOAD_FORMAT,
+    MESSAGE_EXPIRY,
+    CONTENT_TYPE,
+    RESPONSE_TOPIC,
+    CORRELATION_DATA,
+    USER,
+}
+OF_PUBLISH: Final = OF_MESSAGE | {TOPIC_ALIAS, SUBSCRIPTION_ID}
+OF_WILL: Final = OF_MESSAGE | {WILL_DELAY}
+OF_CONNECT: Final = {
+    SESSION_EXPIRY,
+    AUTHENTICATION_METHOD,
+    AUTHENTICATION_DATA,
+    REQUEST_PROBLEM_INFORMATION,
+    REQUEST_RESPONSE_INFORMATION,
+    RECEIVE_MAXIMUM,
+    TOPIC_ALIAS_MAXIMUM,
+    MAXIMUM_PACKET_SIZE,
+    USER,
+}
+OF_ACK: Final = {REASON_STRING, USER}
+OF_SUBSCRIBE: Final = {SUBSCRIPTION_ID, USER}
+OF_UNSUBSCRIBE: Final = {USER}
+OF_DISCONNECT: Final = OF_ACK | {SESSION_EXPIRY, SERVER_REFERENCE}
 
 
-def read_properties(cursor: Cursor, allowed: frozenset[Property]) -> Properties:
+def read_properties(cursor: Cursor, allowed: set[int]) -> Properties:
     """Reads a length, and the properties behind it."""
-    return parse_properties(cursor.take(cursor.varint()), allowed)
+    return decode_properties(cursor.take(cursor.varint()), allowed)
 
 
-def parse_properties(data: bytes, allowed: frozenset[Property]) -> Properties:
+def decode_properties(data: bytes, allowed: set[int]) -> Properties:
     found: Properties = {}
+    pairs: list[tuple[str, str]] = []
     cursor = Cursor(data)
-    while cursor.at < len(data):
-        key = data[cursor.at]
-        cursor.at += 1
+    while cursor.remaining():
+        key = int(cursor.integer(1))
         if key not in allowed:
             raise malformed(f"property 0x{key:02X} does not belong in this packet")
-        if key == P.USER:
-            pairs = found.setdefault(key, [])
+        if key == USER:
             if len(pairs) == USER_PROPERTIES_MAX:
                 raise Refused(Code.LIMIT, f"more than {USER_PROPERTIES_MAX} user properties")
             pairs.append((cursor.text("a user property"), cursor.text("a user property")))
+            found[key] = pairs
         elif key in found:
-            raise protocol_error(f"property {P(key).name} appears twice")
+            raise protocol_error(f"property 0x{key:02X} appears twice")
         else:
             found[key] = _read_value(cursor, key)
     return found
 
 
 def _read_value(cursor: Cursor, key: int) -> int | str | bytes:
-    if key in _BINARY:
+    form: i64 = _FORMS[key]
+    if form == _BINARY:
         return cursor.binary()
-    width = _WIDTHS.get(key)
-    if width is None and key != P.SUBSCRIPTION_ID:
+    if form == _TEXT:
         return cursor.text("a property")
-    number = cursor.varint() if width is None else cursor.integer(width)
-    if (width == 1 and number > 1) or (not number and key in _NEVER_ZERO):
-        raise protocol_error(f"property {P(key).name} cannot be {number}")
+    number = int(cursor.varint() if form == _VARINT else cursor.integer(form))
+    if (form == 1 and number > 1) or (number == 0 and key in _NEVER_ZERO):
+        raise protocol_error(f"property 0x{key:02X} cannot be {number}")
     return number
 
 
-def encode_property(key: int, value: Any) -> bytes:
-    if key == P.USER:
-        return user_properties(value)
-    if key == P.SUBSCRIPTION_ID:
-        return b"%c%b" % (key, varint(value))
-    if key in _WIDTHS:
-        return b"%c%b" % (key, value.to_bytes(_WIDTHS[key]))
-    return b"%c%b" % (key, sized(value if key in _BINARY else safe_text(value)))
-
-
 def encode_properties(properties: Properties) -> bytes:
-    """Without the length that precedes them in a packet."""
-    return b"".join([encode_property(key, value) for key, value in properties.items()])
-
-
-def user_properties(pairs: Iterable[tuple[str, str]]) -> bytes:
-    return b"".join(
-        [b"\x26%b%b" % (sized(safe_text(name)), sized(safe_text(value))) for name, value in pairs]
-    )
+    """The result lacks the length that precedes it in a packet."""
+    out = BytesWriter()
+    for key, value in properties.items():
+        if key == USER:
+            pairs: list[tuple[str, str]] = value
+            for name, text in pairs:
+                out.append(USER)
+                write_binary(out, safe_text(name))
+                write_binary(out, safe_text(text))
+            continue
+        out.append(key)
+        form: i64 = _FORMS[key]
+        if form == _VARINT:
+            write_varint(out, value)
+        elif form > 0:
+            write_integer(out, value, form)
+        else:
+            write_binary(out, value if form == _BINARY else safe_text(value))
+    return out.getvalue()

@@ -1,27 +1,141 @@
-"""The names and arguments of the queues and bindings that MQTT makes. They are stored."""
+"""A session's queue, and the stored names and arguments of MQTT's queues and bindings."""
 
+# Compiled by mypyc.
+
+import asyncio
 import hashlib
-from typing import Any
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Final, final
 
 from keepwhile.actors.model.matchers import MQTT_FILTER
+from keepwhile.actors.model.messages import split_route
 from keepwhile.actors.model.policy import TTL_MS_MAX
-from keepwhile.actors.model.records import Binding, Topic
-from keepwhile.actors.model.vocabulary import MQTT_SESSION_PREFIX, MQTT_SHARED_PREFIX
-from keepwhile.gateway.mqtt.packets import (
-    NO_LOCAL,
-    QOS,
-    RETAIN_AS_PUBLISHED,
-    Subscription,
+from keepwhile.actors.model.records import Binding, CellWrite, Topic
+from keepwhile.actors.model.vocabulary import (
+    MQTT_SESSION_PREFIX,
+    MQTT_SHARED_PREFIX,
+    Code,
+    Refused,
 )
+from keepwhile.gateway.core.consumer import Consumer
+from keepwhile.gateway.core.message import TOPIC_EXCHANGE
+from keepwhile.gateway.core.session import Session
+from keepwhile.gateway.mqtt.content import origin_of
+from keepwhile.gateway.mqtt.packets import NO_LOCAL, QOS, RETAIN_AS_PUBLISHED, Subscription
 
 MESSAGES_MAX = 1_000_000
 BYTES_MAX = 256 * 1024 * 1024
 
 _NAME_BYTES_MAX = 255
-# A resumed session that is to end with its connection. A queue cannot become exclusive.
+_CELL_OVERHEAD_BYTES: Final = 256
+# A queue cannot become exclusive, so a resumed session that is to end with its connection has this.
 _AT_ONCE_MS = 1
 _QOS, _IDENTIFIER = "x-mqtt-qos", "x-mqtt-identifier"
 _SWITCHES = {"x-mqtt-no-local": NO_LOCAL, "x-mqtt-retain-as-published": RETAIN_AS_PUBLISHED}
+
+
+@final
+class SessionQueue:
+    """The queue that stands for a session, and the keyed table beside it.
+
+    `id` is 0 while there is none: a session that ends with its connection needs one only for a
+    will or a subscription. `durable` says whether the session can be resumed, and only then is
+    its progress saved.
+    """
+
+    def __init__(self, session: Session, client_id: str, expiry_seconds: int) -> None:
+        self.client_id = client_id
+        self.origin = origin_of(client_id)
+        self.expiry_seconds = expiry_seconds
+        self.name = _fitted(MQTT_SESSION_PREFIX + client_id)
+        self.id = 0
+        self.durable = False
+        self.consumer: Consumer | None = None
+        self._session = session
+        self._claim = ""
+        self._access_version = -1
+        self._may_read_exchange = False
+        self._readable_keys: re.Pattern[str] | None = None
+
+    def record(self) -> Topic | None:
+        return self._session.topology.queue(self.name)
+
+    def claim(self) -> "asyncio.Future[Any]":
+        """Takes the client identifier over from whichever connection has it."""
+        self._claim = self.client_id
+        if not self._session.rights.allows("configure", self.name):
+            # Such a user contends only with their own clients. No client identifier has a NUL.
+            self._claim += "\0" + self._session.user
+        return self._session.claim(self._claim)
+
+    async def declare(self, subscriptions: list[Subscription]) -> None:
+        """Makes the queue, together with the bindings of these subscriptions."""
+        topology = self._session.topology
+        # The user may have gained the right since CONNECT, or a rival may have left a queue.
+        if self._claim not in ("", self.client_id) or self.record() is not None:
+            await self.claim()
+            await topology.delete_queue(self.name)
+        durable = self.expiry_seconds > 0
+        queue = await topology.declare_queue(
+            self.name,
+            durable=durable,
+            exclusive=not durable,
+            arguments=queue_arguments(self.expiry_seconds or None),
+            bindings=[(TOPIC_EXCHANGE, s.filter, binding_arguments(s)) for s in subscriptions],
+        )
+        self.id, self.durable = queue.id, durable
+
+    def may_read(self, route: bytes) -> bool:
+        """Whether the client may get a message now.
+
+        A lasting session is filtered rather than refused, which would lock its client out.
+        """
+        if self._access_version != self._session.access_version:
+            self._access_version = self._session.access_version
+            self._may_read_exchange = self._session.rights.allows("read", TOPIC_EXCHANGE)
+            self._readable_keys = self._session.rights.key_pattern("read", TOPIC_EXCHANGE)
+        keys = self._readable_keys
+        if keys is None or not self._may_read_exchange:
+            return self._may_read_exchange
+        return bool(keys.search(split_route(route)[1].decode(errors="replace")))
+
+    def save(
+        self,
+        writes: list[CellWrite],
+        then: Callable[[], None] | None = None,
+        unless_accepted: Callable[[], None] | None = None,
+    ) -> None:
+        """Writes cells, which count against the client's byte credit until they are on disk.
+
+        With `unless_accepted`, they are written only if the store accepts what has just been
+        published. If it does not, that is called instead of `then`.
+        """
+        weight = sum(len(w.key) + len(w.value or b"") + _CELL_OVERHEAD_BYTES for w in writes)
+        written = self._session.write_cells(writes, unless_accepted is not None)
+        written.add_done_callback(partial(self._saved, weight, then, unless_accepted))
+        self._session.charge(weight)
+
+    def _saved(
+        self,
+        weight: int,
+        then: Callable[[], None] | None,
+        unless_accepted: Callable[[], None] | None,
+        written: "asyncio.Future[None]",
+    ) -> None:
+        self._session.charge(-weight)
+        try:
+            refusal = written.exception()
+            unaccepted = isinstance(refusal, Refused) and refusal.code is Code.PRECONDITION_FAILED
+            if unaccepted and unless_accepted is not None:
+                unless_accepted()
+                return
+            written.result()
+            if then is not None:
+                then()
+        except Exception as error:
+            self._session.fault(error)
 
 
 def _fitted(name: str) -> str:
@@ -31,10 +145,6 @@ def _fitted(name: str) -> str:
         return name
     start = encoded[: _NAME_BYTES_MAX - 65].decode(errors="ignore")
     return f"{start}~{hashlib.sha256(encoded).hexdigest()}"
-
-
-def session_queue(client_id: str) -> str:
-    return _fitted(MQTT_SESSION_PREFIX + client_id)
 
 
 def shared_queue(topic_filter: str) -> str:
@@ -65,7 +175,7 @@ def binding_arguments(subscription: Subscription) -> dict[str, Any]:
 
 
 def subscription_of(binding: Binding) -> Subscription | None:
-    """None for a binding that someone else made, through AMQP or HTTP."""
+    """A binding that someone else made, through AMQP or HTTP, stands for none."""
     arguments = binding.arguments
     qos, identifier = arguments.get(_QOS), arguments.get(_IDENTIFIER, 0)
     if type(qos) is not int or type(identifier) is not int:

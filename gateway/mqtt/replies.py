@@ -1,150 +1,110 @@
 """Words the broker's answers, within what one client's version and limits allow."""
 
-from collections.abc import Sequence
+# Compiled by mypyc.
 
-from keepwhile.actors.model.vocabulary import Code, Reason, Refused
-from keepwhile.gateway.core.publisher import Problem
-from keepwhile.gateway.mqtt import wire
-from keepwhile.gateway.mqtt.properties import P, encode_property, user_properties
-from keepwhile.gateway.mqtt.wire import V5, V31, ReasonCode, Violation, packet, varint
+from typing import Final, final
 
-R = ReasonCode
-
-# Any other code is an implementation specific error.
-_REASON_CODES = {
-    Code.ACCESS_REFUSED: R.NOT_AUTHORIZED,
-    Code.NO_VHOST: R.NOT_AUTHORIZED,
-    Code.LOGIN_FAILED: R.BAD_CREDENTIALS,
-    Code.TOO_LARGE: R.PACKET_TOO_LARGE,
-    Code.LIMIT: R.QUOTA_EXCEEDED,
-    Code.MALFORMED: R.MALFORMED_PACKET,
-    Code.MOVED: R.SERVER_MOVED,
-    Code.INTERNAL: R.UNSPECIFIED,
-}
-_IN_CONNACK = _REASON_CODES | dict.fromkeys(
-    (Code.UNAVAILABLE, Code.SHUTDOWN, Code.TAKEN_OVER, Code.FORCED), R.SERVER_UNAVAILABLE
+from keepwhile.actors.model.vocabulary import Code, Refused
+from keepwhile.gateway.core.outcomes import Failed, Problem, Rejected
+from keepwhile.gateway.mqtt import errors, wire
+from keepwhile.gateway.mqtt.errors import ReasonCode, reason_code
+from keepwhile.gateway.mqtt.properties import (
+    REASON_STRING,
+    SERVER_REFERENCE,
+    USER,
+    Properties,
+    encode_properties,
 )
-_IN_DISCONNECT = _REASON_CODES | {
-    Code.UNAVAILABLE: R.SERVER_BUSY,
-    Code.SHUTDOWN: R.SERVER_SHUTTING_DOWN,
-    Code.TAKEN_OVER: R.SESSION_TAKEN_OVER,
-    Code.TIMEOUT: R.KEEP_ALIVE_TIMEOUT,
-    Code.FORCED: R.ADMINISTRATIVE_ACTION,
-    Code.NOT_FOUND: R.ADMINISTRATIVE_ACTION,
-}
-_REJECTIONS = {Reason.MAXLEN: R.QUOTA_EXCEEDED, Reason.UNAVAILABLE: R.IMPLEMENTATION_SPECIFIC}
-# MQTT 3 has these return codes, and answers a client's other mistakes with silence.
-_RETURN_CODES = {
-    R.UNSUPPORTED_VERSION: 1,
-    R.CLIENT_ID_NOT_VALID: 2,
-    R.BAD_CREDENTIALS: 4,
-    R.NOT_AUTHORIZED: 5,
-}
-_UNAVAILABLE_RETURN_CODE = 3
-_REJECTIONS_NAMED_MAX = 100
+from keepwhile.gateway.mqtt.wire import V5, V31, packet
+
+_REJECTIONS_NAMED_MAX: Final = 100
 
 
-def _reason_code(error: Refused, table: dict[Code, ReasonCode]) -> ReasonCode:
-    if isinstance(error, Violation):
-        return error.reason
-    return table.get(error.code, R.IMPLEMENTATION_SPECIFIC)
-
-
-def _explanation(error: Refused) -> list[bytes]:
-    reason = encode_property(P.REASON_STRING, error.text)
-    if address := (error.location or {}).get("mqtt"):
-        return [encode_property(P.SERVER_REFERENCE, address), reason]
-    return [reason]
-
-
+@final
 class Replies:
-    __slots__ = ("packet_bytes_max", "version", "wants_problems")
-
     def __init__(self) -> None:
-        self.version = 0  # Until CONNECT says.
+        self.version = 0  # It is unknown until CONNECT says.
         self.packet_bytes_max = wire.PACKET_BYTES_MAX
         self.wants_problems = True
 
-    def _fitted(
-        self, first: int, head: bytes, optional: Sequence[bytes], tail: bytes = b""
-    ) -> bytes:
-        """A packet with those of the `optional` properties that the client has room for."""
-        included = b""
-        whole = packet(first, head + b"\0" + tail)
-        for each in optional:
-            more = included + each
-            larger = packet(first, head + varint(len(more)) + more + tail)
-            if len(larger) <= self.packet_bytes_max:
-                included, whole = more, larger
-        return whole
-
-    def accept(self, session_present: bool, announced: Sequence[bytes]) -> bytes:
-        head = b"%c\0" % (session_present and self.version != V31)
+    def accept(self, session_present: bool, announced: list[Properties]) -> bytes:
+        head = bytes([session_present and self.version != V31, 0])
         if self.version != V5:
             return packet(wire.CONNACK, head)
         return self._fitted(wire.CONNACK, head, announced)
 
     def refuse(self, error: Refused) -> bytes:
         """The CONNACK, if any, for a client that is not let in."""
-        reason = _reason_code(error, _IN_CONNACK)
         if self.version == V5:
-            return self._fitted(wire.CONNACK, b"\0%c" % reason, _explanation(error))
-        code = _RETURN_CODES.get(reason)
-        if code is None and self.version and not isinstance(error, Violation):
-            code = _UNAVAILABLE_RETURN_CODE
-        return b"" if code is None else packet(wire.CONNACK, b"\0%c" % code)
+            head = bytes([0, reason_code(error, errors.IN_CONNACK)])
+            return self._fitted(wire.CONNACK, head, _explanation(error))
+        code = errors.return_code(error)
+        if code is None or not (self.version or isinstance(error, errors.Violation)):
+            return b""
+        return packet(wire.CONNACK, bytes([0, code]))
 
     def disconnect(self, error: Refused) -> bytes:
         if self.version != V5:
             return b""
-        reason = _reason_code(error, _IN_DISCONNECT)
-        return self._fitted(wire.DISCONNECT, b"%c" % reason, _explanation(error))
+        head = bytes([reason_code(error, errors.IN_DISCONNECT)])
+        return self._fitted(wire.DISCONNECT, head, _explanation(error))
 
-    def ack(self, first: int, packet_id: int, reason: int = R.SUCCESS) -> bytes:
-        if reason and self.version == V5:
-            return b"%c\x03%b%c" % (first, packet_id.to_bytes(2), reason)
-        return b"%c\x02%b" % (first, packet_id.to_bytes(2))
+    def ack(self, first: int, packet_id: int, reason: int = 0) -> bytes:
+        told = bytes([reason]) if reason and self.version == V5 else b""
+        return packet(first, packet_id.to_bytes(2) + told)
 
-    def publish_ack(self, first: int, packet_id: bytes, problem: Problem | None) -> bytes:
-        """PUBACK or PUBREC. Only MQTT 5 can be told of a `failure`."""
+    def publish_ack(self, first: int, packet_id: int, problem: Problem) -> bytes:
+        """A PUBACK or PUBREC. Only MQTT 5 can be told of a `failure`."""
         error = failure(problem)
-        if problem is None or error is None:
-            unroutable = problem is not None and problem.unroutable
-            reason = R.NO_MATCHING_SUBSCRIBERS if unroutable else R.SUCCESS
-            return self.ack(first, int.from_bytes(packet_id), reason)
-        if problem.rejections:
-            reason = _REJECTIONS[problem.rejections[0].reason]
-        else:
-            reason = _reason_code(error, _REASON_CODES)
-        details = [
-            user_properties([("queue", each.queue), ("reason", each.reason.value)])
-            for each in problem.rejections[:_REJECTIONS_NAMED_MAX]
-        ]
-        details.insert(1, encode_property(P.REASON_STRING, error.text))
-        return self._fitted(first, packet_id + b"%c" % reason, self._problems(details))
+        if error is None:
+            return self.ack(first, packet_id, ReasonCode.NO_MATCHING_SUBSCRIBERS)
+        reason = reason_code(error, errors.IN_ACK)
+        details: list[Properties] = []
+        if isinstance(problem, Rejected):
+            reason = errors.OF_REJECTION[problem.rejections[0].reason]
+            for each in problem.rejections[:_REJECTIONS_NAMED_MAX]:
+                details.append({USER: [("queue", each.queue), ("reason", each.reason.value)]})
+        details.insert(1, {REASON_STRING: error.text})
+        return self._fitted(first, packet_id.to_bytes(2) + bytes([reason]), self._wanted(details))
 
-    def filter_ack(self, first: int, packet_id: int, results: Sequence[int | Refused]) -> bytes:
-        """SUBACK or UNSUBACK, from a reason code or an error for each filter."""
+    def filter_ack(self, first: int, packet_id: int, results: list[int | Refused]) -> bytes:
+        """A SUBACK or UNSUBACK, from a reason code or an error for each filter."""
         head = packet_id.to_bytes(2)
         if self.version != V5:
-            codes = bytes(R.UNSPECIFIED if isinstance(r, Refused) else r for r in results)
+            codes = bytes([0x80 if isinstance(r, Refused) else r for r in results])
             return packet(first, head + codes if first == wire.SUBACK else head)
         codes = bytes(
-            _reason_code(r, _REASON_CODES) if isinstance(r, Refused) else r for r in results
+            [reason_code(r, errors.IN_ACK) if isinstance(r, Refused) else r for r in results]
         )
-        error = next((r for r in results if isinstance(r, Refused)), None)
-        details = [] if error is None else [encode_property(P.REASON_STRING, error.text)]
-        return self._fitted(first, head, self._problems(details), codes)
+        details: list[Properties] = [
+            {REASON_STRING: r.text} for r in results if isinstance(r, Refused)
+        ]
+        return self._fitted(first, head, self._wanted(details[:1]), codes)
 
-    def _problems(self, details: list[bytes]) -> list[bytes]:
+    def _wanted(self, details: list[Properties]) -> list[Properties]:
         return details if self.wants_problems else []  # [MQTT-3.1.2-29]
 
+    def _fitted(
+        self, first: int, head: bytes, optional: list[Properties], tail: bytes = b""
+    ) -> bytes:
+        """A packet with those of the `optional` properties that the client has room for."""
+        included = b""
+        for each in optional:
+            more = included + encode_properties(each)
+            if len(packet(first, head, more, tail)) <= self.packet_bytes_max:
+                included = more
+        return packet(first, head, included, tail)
 
-def failure(problem: Problem | None) -> Refused | None:
-    """Why a message must not be acknowledged as accepted, if so."""
-    if problem is None:
-        return None
-    if problem.rejections:
+
+def failure(problem: Problem) -> Refused | None:
+    """Why a message must not be acknowledged as accepted. One that matched nothing may be."""
+    if isinstance(problem, Rejected):
         named = problem.rejections[:_REJECTIONS_NAMED_MAX]
-        return Refused(Code.PRECONDITION_FAILED, "; ".join(each.description for each in named))
-    return problem.error
+        return Refused(Code.PRECONDITION_FAILED, "; ".join([each.description for each in named]))
+    return problem.error if isinstance(problem, Failed) else None
+
+
+def _explanation(error: Refused) -> list[Properties]:
+    if address := (error.location or {}).get("mqtt"):
+        return [{SERVER_REFERENCE: address}, {REASON_STRING: error.text}]
+    return [{REASON_STRING: error.text}]

@@ -1,58 +1,57 @@
-"""Sends new subscriptions their retained messages, a bounded part at a time."""
+"""Retained messages: sending them to new subscriptions, and removing those that have expired."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import Any
 
-from keepwhile.actors.link.commands import ReadCells
-from keepwhile.actors.model.matchers import PatternTrie
-from keepwhile.gateway.mqtt import cells, content
-from keepwhile.gateway.mqtt.cells import Letter
-from keepwhile.gateway.mqtt.deliveries import letter_of
-from keepwhile.gateway.mqtt.grants import grant_of
-from keepwhile.gateway.mqtt.names import literal_prefix
+from keepwhile.actors.link.commands import Command, ReadCells, WriteCells
+from keepwhile.actors.model.records import CellWrite
+from keepwhile.gateway.core.session import Session
+from keepwhile.gateway.mqtt import cells
+from keepwhile.gateway.mqtt.consuming import Consuming
+from keepwhile.gateway.mqtt.filters import Options
+from keepwhile.gateway.mqtt.names import route_of
+from keepwhile.gateway.mqtt.outgoing import NEVER, OutgoingPublish, outgoing
 from keepwhile.gateway.mqtt.packets import Subscription
-from keepwhile.gateway.mqtt.wire import sized
+from keepwhile.gateway.mqtt.queues import SessionQueue
 
-if TYPE_CHECKING:
-    from keepwhile.gateway.mqtt.state import SessionState
-
-_PAGE_CELLS = 1000
-_PART_BYTES = 1024 * 1024
-_CELL_OVERHEAD_BYTES = 200
+# So many filters are looked up in the first round trip, and each further one takes twice as many.
+FIRST_READS = 4
 _READS_AT_ONCE_MAX = 32
+_PART_BYTES = 1024 * 1024
+_CELL_OVERHEAD_BYTES = 500
+_EXPIRIES_PER_STEP = 200
 
 _Page = list[tuple[bytes, bytes]]
 
 
-def _has_wildcard(topic_filter: str) -> bool:
-    return "+" in topic_filter or "#" in topic_filter
+class RetainedSender:
+    """Reads a bounded part at a time, and the next only once the client has been sent that."""
 
+    __slots__ = ("_consuming", "_queue", "_session", "_task", "_wanted")
 
-class RetainedReader:
-    __slots__ = ("_state", "_task", "_wanted")
-
-    def __init__(self, state: "SessionState") -> None:
-        self._state = state
-        # By filter: the subscription, and the last key that was read for it.
+    def __init__(self, session: Session, queue: SessionQueue, consuming: Consuming) -> None:
+        self._session = session
+        self._queue = queue
+        self._consuming = consuming
+        # For each filter, this has the subscription and the last key that was read for it.
         self._wanted: dict[str, tuple[Subscription, bytes | None]] = {}
         self._task: asyncio.Future[None] | None = None
 
-    async def begin(self, subscriptions: list[Subscription]) -> list[Letter]:
-        """The first part. It is read before SUBACK, so that what is published in answer to
-        SUBACK does not come as a retained message as well. Pass it to `carry_on`."""
+    async def begin(self, subscriptions: list[Subscription]) -> list[OutgoingPublish]:
+        """Returns the first part, which the caller must pass to `carry_on`."""
         self._wanted.update((each.filter, (each, None)) for each in subscriptions)
-        if self._task is not None or self._state.outbound.has_letters:
+        if self._task is not None or self._consuming.has_retained():
             return []
         return await self._read_part()
 
-    def carry_on(self, letters: list[Letter]) -> None:
+    def carry_on(self, first_part: list[OutgoingPublish]) -> None:
         """The rest is sent in the background, as the client's acknowledgements must be read."""
-        outbound = self._state.outbound
-        outbound.send_retained(letters)
+        self._consuming.send_retained(first_part)
         if self._wanted and self._task is None:
-            outbound.hold()
-            self._task = self._state.session.core.spawn(self._send_rest())
+            self._consuming.pause()
+            self._task = self._session.spawn(self._send_rest())
 
     def forget(self, topic_filter: str) -> None:
         self._wanted.pop(topic_filter, None)
@@ -60,59 +59,72 @@ class RetainedReader:
     def close(self) -> None:
         if self._task is not None:
             self._task.cancel()
+            self._task = None
 
     async def _send_rest(self) -> None:
-        outbound = self._state.outbound
         try:
             while self._wanted:
-                await outbound.letters_sent()
-                outbound.send_retained(await self._read_part())
+                await self._consuming.retained_sent()
+                self._consuming.send_retained(await self._read_part())
             self._task = None
-            outbound.resume()
+            self._consuming.resume()
         except Exception as error:
-            self._state.fail(error)
+            self._session.fault(error)
 
-    async def _read_part(self) -> list[Letter]:
-        letters: list[Letter] = []
-        budget, width = _PART_BYTES, 1
+    async def _read_part(self) -> list[OutgoingPublish]:
+        part: list[OutgoingPublish] = []
+        budget, width = _PART_BYTES, FIRST_READS
         while self._wanted and budget > 0:
             asked = [(each, self._ask(*each)) for each in islice(self._wanted.values(), width)]
             for wanted, answer in asked:
                 page, subscription = await answer, wanted[0]
                 if budget <= 0 or self._wanted.get(subscription.filter) is not wanted:
                     continue
-                if page and _has_wildcard(subscription.filter):
-                    self._wanted[subscription.filter] = (subscription, page[-1][0])
+                if page and not page[-1][1]:
+                    self._wanted[subscription.filter] = (subscription, page.pop()[0])
                 else:
                     del self._wanted[subscription.filter]
                 if page:
                     budget -= sum(len(k) + len(value) + _CELL_OVERHEAD_BYTES for k, value in page)
-                    letters += self._matching(subscription, page)
-            # Hundreds of filters mostly match little, so they are looked up many at a time.
+                    part += self._sendable(subscription, page)
             width = min(width * 2, _READS_AT_ONCE_MAX)
-        return letters
+        return part
 
     def _ask(self, subscription: Subscription, after: bytes | None) -> "asyncio.Future[_Page]":
-        prefix = cells.RETAINED + literal_prefix(subscription.filter).encode()
-        limit = _PAGE_CELLS if _has_wildcard(subscription.filter) else 1
-        core = self._state.session.core
-        return core.quietly(core.ask(ReadCells(self._state.vhost_id, prefix, after, limit)))
+        levels = subscription.filter.encode().split(b"/")
+        read = ReadCells(self._session.vhost_id, cells.RETAINED, after, levels=levels)
+        return self._session.ask(read)
 
-    def _matching(self, subscription: Subscription, page: _Page) -> list[Letter]:
-        pattern = PatternTrie(b"+")
-        pattern.add(subscription.filter.encode().split(b"/"), 0, 0)
-        grant = grant_of(subscription)._replace(retain_as_published=True)
-        readable, now_ms = self._state.readable(), self._state.session.core.clock.now_ms()
-        letters = []
+    def _sendable(self, subscription: Subscription, page: _Page) -> list[OutgoingPublish]:
+        options, now_ms = Options([subscription]), self._session.now_ms()
+        options.retain_as_published = True
+        sendable, expired = [], []
         for key, value in page:
-            name = key.removeprefix(cells.RETAINED)
-            if not pattern.match(name.split(b"/"), name.startswith(b"$")):
-                continue
-            if readable and not readable.search(name.decode().replace("/", ".")):
-                continue
-            message = cells.unpack(value, cells.Retained)
-            stored = content.unpack(message.properties)
-            letter = letter_of(sized(name), stored, message.body, grant, message.time_ms or now_ms)
-            if letter.expires_ms is None or letter.expires_ms > now_ms:
-                letters.append(letter)
-        return letters
+            name, message = key.removeprefix(cells.RETAINED), cells.unpack(value, cells.Retained)
+            published_ms = message.time_ms or now_ms
+            publish = outgoing(name, message.properties, message.body, options, published_ms)
+            if publish.expires_ms != NEVER and publish.expires_ms <= now_ms:
+                expired.append(cells.unretain(self._session.vhost_id, name, value))
+            elif self._queue.may_read(route_of(name)):
+                sendable.append(publish)
+        if expired:
+            self._queue.save(expired)
+        return sendable
+
+
+async def remove_expired(
+    ask: Callable[[Command[Any]], Awaitable[Any]], vhost_id: int, now_ms: int
+) -> None:
+    """Any number of gateways may do this at once, as each write names the value that it removes."""
+    after = None
+    while page := await ask(ReadCells(vhost_id, cells.EXPIRY, after, _EXPIRIES_PER_STEP)):
+        writes = []
+        for key, value in page:
+            expiry = cells.unpack(value, cells.Expiry)
+            if expiry.expires_ms <= now_ms:
+                name = key.removeprefix(cells.EXPIRY)
+                writes.append(cells.unretain(vhost_id, name, expiry.start))
+                writes.append(CellWrite(vhost_id, key, None, value))
+        if writes:
+            await ask(WriteCells(writes))
+        after = page[-1][0]

@@ -1,100 +1,145 @@
-"""MQTT's data types, packet types and reason codes."""
+"""MQTT's framing and data types (sections 1.5 and 2.1). Every packet has this form:
+
+    +------+-------+------------------+-----------------------------------------------+
+    | type | flags | remaining length | fields                                        |
+    +------+-------+------------------+-----------------------------------------------+
+     4 bits  4 bits   varint            as many bytes as the remaining length says
+
+The fields of a PUBLISH, whose flags are DUP, two bits of QoS, and RETAIN:
+
+    +--------+------------+-------------------+--------+------------+-----------------+
+    | length | topic name | packet identifier | length | properties | payload         |
+    +--------+------------+-------------------+--------+------------+-----------------+
+     2 bytes    UTF-8      2 bytes, if QoS > 0  varint, in MQTT 5     all the rest
+
+A varint has one to four bytes of seven bits each, lowest first. A set top bit means that another
+byte follows. Other numbers have their high byte first.
+"""
+
+# Compiled by mypyc.
 
 import re
-from enum import IntEnum
+from typing import Final, final
 
-from keepwhile.actors.model.vocabulary import Code, Refused
+from librt.strings import BytesWriter
+from mypy_extensions import i64
 
-V31, V311, V5 = 3, 4, 5
-VERSION_NAMES = {V31: "3.1", V311: "3.1.1", V5: "5.0"}
+from keepwhile.gateway.mqtt.errors import malformed, protocol_error
 
-# First bytes, with the flags that each packet must have.
-CONNECT, CONNACK = 0x10, 0x20
-PUBLISH, PUBACK, PUBREC, PUBREL, PUBCOMP = 0x30, 0x40, 0x50, 0x62, 0x70
-SUBSCRIBE, SUBACK, UNSUBSCRIBE, UNSUBACK = 0x82, 0x90, 0xA2, 0xB0
-PINGREQ, PINGRESP, DISCONNECT, AUTH = 0xC0, 0xD0, 0xE0, 0xF0
-DUP, RETAIN = 0x08, 0x01
+V31: Final = 3
+V311: Final = 4
+V5: Final = 5
 
-LENGTH_MAX = 268_435_455
-PACKET_BYTES_MAX = LENGTH_MAX + 5
-STRING_BYTES_MAX = 65_535
+# The first byte of each packet, with the flags that it must have.
+CONNECT: Final = 0x10
+CONNACK: Final = 0x20
+PUBLISH: Final = 0x30
+PUBACK: Final = 0x40
+PUBREC: Final = 0x50
+PUBREL: Final = 0x62
+PUBCOMP: Final = 0x70
+SUBSCRIBE: Final = 0x82
+SUBACK: Final = 0x90
+UNSUBSCRIBE: Final = 0xA2
+UNSUBACK: Final = 0xB0
+PINGREQ: Final = 0xC0
+PINGRESP: Final = 0xD0
+DISCONNECT: Final = 0xE0
+AUTH: Final = 0xF0
 
-# Section 1.5.4. A receiver may hang up on any of these, so none may reach a subscriber.
-_NONCHARACTERS = "".join(rf"\U{plane:04x}fffe\U{plane:04x}ffff" for plane in range(17))
-_FORBIDDEN = re.compile(rf"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef{_NONCHARACTERS}]")
+# The flags of PUBLISH.
+RETAIN: Final = 0x01
+QOS_1: Final = 0x02
+QOS_2: Final = 0x04
+QOS_BITS: Final = 0x06
+DUP: Final = 0x08
 
+PACKET_BYTES_MAX: Final = 268_435_455 + 5
+STRING_BYTES_MAX: Final = 65_535
+# This bounds all of a packet but a message's payload.
+HEADER_BYTES_MAX: Final = 1024 * 1024
 
-class ReasonCode(IntEnum):
-    SUCCESS = 0x00
-    NO_MATCHING_SUBSCRIBERS = 0x10
-    NO_SUBSCRIPTION_EXISTED = 0x11
-    UNSPECIFIED = 0x80  # This and all above it are failures.
-    MALFORMED_PACKET = 0x81
-    PROTOCOL_ERROR = 0x82
-    IMPLEMENTATION_SPECIFIC = 0x83
-    UNSUPPORTED_VERSION = 0x84
-    CLIENT_ID_NOT_VALID = 0x85
-    BAD_CREDENTIALS = 0x86
-    NOT_AUTHORIZED = 0x87
-    SERVER_UNAVAILABLE = 0x88
-    SERVER_BUSY = 0x89
-    SERVER_SHUTTING_DOWN = 0x8B
-    BAD_AUTHENTICATION_METHOD = 0x8C
-    KEEP_ALIVE_TIMEOUT = 0x8D
-    SESSION_TAKEN_OVER = 0x8E
-    TOPIC_FILTER_INVALID = 0x8F
-    TOPIC_NAME_INVALID = 0x90
-    PACKET_ID_NOT_FOUND = 0x92
-    TOPIC_ALIAS_INVALID = 0x94
-    PACKET_TOO_LARGE = 0x95
-    QUOTA_EXCEEDED = 0x97
-    ADMINISTRATIVE_ACTION = 0x98
-    SERVER_MOVED = 0x9D
+# A receiver may hang up on any of these (section 1.5.4), so none may reach a subscriber.
+_NONCHARACTERS: Final = "".join(rf"\U{plane:04x}fffe\U{plane:04x}ffff" for plane in range(17))
+_FORBIDDEN: Final = re.compile(rf"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef{_NONCHARACTERS}]")
 
 
-class Violation(Refused):
-    """A refusal for which MQTT has a more exact reason code than the core's."""
+@final
+class Cursor:
+    """Reads the fields from `at` up to `end`, and refuses one that would run past it."""
 
-    def __init__(self, reason: ReasonCode, text: str) -> None:
-        super().__init__(Code.MALFORMED, text)
-        self.reason = reason
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.at: i64 = 0
+        self.end: i64 = len(data)
 
+    def enter_packet(self, start: i64) -> bool:
+        """Goes to the fields of the packet at `start`, unless its length has yet to arrive.
 
-def malformed(text: str) -> Violation:
-    return Violation(ReasonCode.MALFORMED_PACKET, f"malformed packet: {text}")
+        The caller must check that `data` reaches up to `end` before it reads them.
+        """
+        self.at, self.end = start + 1, len(self.data)
+        length = self._varint_if_whole()
+        self.end = self.at + length
+        return length >= 0
 
+    def _varint_if_whole(self) -> i64:
+        value: i64 = 0
+        shift: i64 = 0
+        while self.at < self.end:
+            byte: i64 = self.data[self.at]
+            self.at += 1
+            value |= (byte & 127) << shift
+            if byte < 128:
+                return value
+            shift += 7
+            if shift == 28:
+                raise malformed("a length takes more than four bytes")
+        return -1
 
-def protocol_error(text: str) -> Violation:
-    return Violation(ReasonCode.PROTOCOL_ERROR, f"protocol error: {text}")
+    def _skip(self, count: i64) -> i64:
+        start = self.at
+        if start + count > self.end:
+            raise malformed("a field runs past the end of its packet")
+        self.at = start + count
+        return start
 
+    def remaining(self) -> i64:
+        return self.end - self.at
 
-def varint(value: int) -> bytes:
-    if value < 128:
-        return b"%c" % value
-    return b"%c%b" % (value & 127 | 128, varint(value >> 7))
+    def take(self, count: i64) -> bytes:
+        start = self._skip(count)
+        return self.data[start : self.at]
 
+    def integer(self, width: i64) -> i64:
+        value: i64 = 0
+        at = self._skip(width)
+        while at < self.at:
+            value = value << 8 | self.data[at]
+            at += 1
+        return value
 
-def read_varint(data: bytes, at: int) -> tuple[int, int]:
-    """The value and where it ends, or -1 for both if `data` ends first."""
-    value = 0
-    for shift in (0, 7, 14, 21):
-        if at >= len(data):
-            return -1, -1
-        byte = data[at]
-        at += 1
-        value |= (byte & 127) << shift
-        if byte < 128:
-            return value, at
-    raise malformed("a length takes more than four bytes")
+    def varint(self) -> i64:
+        value = self._varint_if_whole()
+        if value < 0:
+            raise malformed("a length runs past the end of its packet")
+        return value
 
+    def binary(self) -> bytes:
+        return self.take(self.integer(2))
 
-def packet(first: int, content: bytes) -> bytes:
-    return b"%c%b%b" % (first, varint(len(content)), content)
+    def text(self, what: str) -> str:
+        return checked_text(self.binary(), what)
 
+    def packet_id(self) -> i64:
+        number = self.integer(2)
+        if number == 0:
+            raise protocol_error("packet identifier 0")
+        return number
 
-def sized(data: bytes) -> bytes:
-    """Binary data, or an encoded string, behind its length."""
-    return len(data).to_bytes(2) + data
+    def finish(self) -> None:
+        if self.at < self.end:
+            raise malformed("bytes follow the packet's last field")
 
 
 def checked_text(data: bytes, what: str) -> str:
@@ -115,47 +160,50 @@ def safe_text(text: str) -> bytes:
     return data
 
 
-class Cursor:
-    """Reads the fields of one packet."""
+def write_integer(out: BytesWriter, value: i64, width: i64) -> None:
+    while width:
+        width -= 1
+        out.append(value >> 8 * width & 255)
 
-    __slots__ = ("at", "data")
 
-    def __init__(self, data: bytes, at: int = 0) -> None:
-        self.data = data
-        self.at = at
+def write_varint(out: BytesWriter, value: i64) -> None:
+    while value > 127:
+        out.append(value & 127 | 128)
+        value >>= 7
+    out.append(value)
 
-    @property
-    def more(self) -> bool:
-        return self.at < len(self.data)
 
-    def take(self, count: int) -> bytes:
-        end = self.at + count
-        if end > len(self.data):
-            raise malformed("a field runs past the end of its packet")
-        taken = self.data[self.at : end]
-        self.at = end
-        return taken
+def varint_bytes(value: i64) -> i64:
+    count: i64 = 1
+    while value > 127:
+        count += 1
+        value >>= 7
+    return count
 
-    def integer(self, width: int) -> int:
-        return int.from_bytes(self.take(width))
 
-    def varint(self) -> int:
-        value, self.at = read_varint(self.data, self.at)
-        if value < 0:
-            raise malformed("a length runs past the end of its packet")
-        return value
+def write_binary(out: BytesWriter, data: bytes) -> None:
+    write_integer(out, len(data), 2)
+    out.write(data)
 
-    def binary(self) -> bytes:
-        return self.take(self.integer(2))
 
-    def text(self, what: str) -> str:
-        return checked_text(self.binary(), what)
+def write_ack(out: BytesWriter, first: i64, packet_id: i64) -> None:
+    """Writes a PUBACK, PUBREC, PUBREL or PUBCOMP that reports success."""
+    out.append(first)
+    out.append(2)
+    write_integer(out, packet_id, 2)
 
-    def packet_id(self) -> int:
-        if number := self.integer(2):
-            return number
-        raise protocol_error("packet identifier 0")
 
-    def finish(self) -> None:
-        if self.more:
-            raise malformed("bytes follow the packet's last field")
+def packet(first: i64, head: bytes, properties: bytes | None = None, tail: bytes = b"") -> bytes:
+    """A whole packet. Only MQTT 5 has `properties`, which get their length here."""
+    length: i64 = len(head) + len(tail)
+    if properties is not None:
+        length += varint_bytes(len(properties)) + len(properties)
+    out = BytesWriter()
+    out.append(first)
+    write_varint(out, length)
+    out.write(head)
+    if properties is not None:
+        write_varint(out, len(properties))
+        out.write(properties)
+    out.write(tail)
+    return out.getvalue()

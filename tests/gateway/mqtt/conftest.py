@@ -5,6 +5,7 @@ import pytest
 
 from keepwhile.testing import Broker
 from tests.gateway.mqtt.raw import CONNACK, Raw, connect_packet
+from tests.harness.postgres import postgres  # noqa: F401
 from tests.harness.support import eventually, unique
 
 

@@ -8,6 +8,7 @@ import random
 import pytest
 
 from keepwhile.client import Client
+from keepwhile.testing import Broker
 from tests.gateway.mqtt.raw import PUBCOMP, PUBLISH, PUBREC, PUBREL
 from tests.harness.support import eventually
 
@@ -124,6 +125,33 @@ def test_a_message_that_was_held_back_does_not_look_received_after_a_crash(
         assert [message.body for message in client.peek(topic, 10)] == [b"unsettled", b"held"]
 
 
+@pytest.mark.parametrize("ending", ["takeover", "crash"])
+def test_a_message_that_one_queue_holds_back_is_not_doubled_in_another(connect_own, topic, ending):
+    broker, slow = connect_own.broker, f"{topic}-slow"
+    with Client(broker.zmq_url) as client:
+        for name in (topic, slow):
+            client.declare_queue(name)
+            client.bind("amq.topic", name, topic)
+        client.publish(slow, b"unsettled").check()
+        assert client.get(slow)
+        broker.http("POST", f"/api/topics/%2F/{slow}/unload", {"drain_seconds": 60})
+        sender = connect_own.lasting(topic)
+        sender.send(sender.publish_packet(topic, b"once", 2, 1))
+        eventually(lambda: client.peek(topic, 10))
+        if ending == "crash":
+            broker.kill("gateway-0", "gateway-1")
+        else:
+            connect_own.lasting(topic)
+    broker.start()
+    eventually(lambda: broker.http("GET", f"/api/topics/%2F/{slow}/stats").status == 200)
+    sender = connect_own.lasting(topic)
+    assert sender.publish(topic, b"once", 2, id=1, dup=True).reason == 0
+    sender.publish(topic, b"next", 2, id=1)
+    with Client(broker.zmq_url) as client:
+        assert [message.body for message in client.peek(topic, 10)] == [b"once", b"next"]
+        assert [message.body for message in client.peek(slow, 10)][1:] == [b"once", b"next"]
+
+
 def test_an_identifier_is_remembered_although_a_publish_beside_it_was_refused(connect_own, topic):
     broker, fenced = connect_own.broker, f"{topic}-fenced"
     with Client(broker.zmq_url) as client:
@@ -138,3 +166,23 @@ def test_an_identifier_is_remembered_although_a_publish_beside_it_was_refused(co
             assert [sender.expect(PUBREC).reason >= 0x80 for _ in packets] == [True, False]
             sender.disconnect()
         assert [message.body for message in client.peek(topic, 10)] == [b"once"]
+
+
+@pytest.mark.long
+def test_takeovers_with_several_stores_double_nothing(postgres, clients_of, topic):
+    with Broker(storage=postgres.create_database(), stores=2, gateways=2) as broker:
+        connect = clients_of(broker)
+        sender, receiver = Sender(connect, topic), Receiver(connect, topic)
+        receiver.reconnect()
+        receiver.client.subscribe(topic, options=2)
+        for round_number in range(60):
+            sender.reconnect()
+            sender.fill_window()
+            for _ in range(round_number % 4 * WINDOW // 2):
+                sender.step()
+        while sender.unfinished:
+            sender.step()
+        sender.client.publish(topic, b"%d" % sender.sent, 2)
+        while sender.sent not in receiver.received:
+            receiver.step()
+        assert receiver.received == list(range(sender.sent + 1))

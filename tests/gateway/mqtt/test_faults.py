@@ -10,10 +10,15 @@ from tests.gateway.mqtt.raw import (
     PUBLISH,
     PUBREC,
     PUBREL,
+    SUBACK,
     Will,
     connect_packet,
+    packet,
     payloads,
+    string,
 )
+from tests.harness.support import eventually
+from tests.system.faults.support import database
 
 
 @pytest.fixture
@@ -124,6 +129,47 @@ def test_messages_expire_and_say_how_long_they_have_left(own_broker, connect, to
         assert 500 < message.properties["MessageExpiryInterval"] <= 600
 
 
+def test_a_qos_2_message_that_was_sent_does_not_expire(own_broker, connect, topic, client_id):
+    subscriber, publisher = connect.lasting(client_id), connect()
+    subscriber.subscribe(topic, options=2)
+    publisher.publish(topic, b"sent", 2, MessageExpiryInterval=100)
+    sent = subscriber.expect(PUBLISH)
+    subscriber.disconnect()
+    own_broker.advance_clock(200)
+    publisher.publish(topic, b"end")
+    (again,) = connect.lasting(client_id).receive_until(b"end")
+    assert (again.id, again.payload, again.dup) == (sent.id, b"sent", True)
+
+
+def test_expired_retained_messages_leave_the_disk(own_broker, connect, topic):
+    def kept():
+        with database(own_broker.data_dir) as db:
+            db.set_busy_timeout(5000)
+            rows = db.execute("SELECT key FROM cells WHERE instr(key, ?)", (topic.encode(),))
+            return {key.decode().replace(f"{topic}/", "") for (key,) in rows}
+
+    publisher = connect()
+    for name, seconds in (("short", 100), ("long", 10_000), ("replaced", 100)):
+        publisher.publish(f"{topic}/{name}", retain=True, MessageExpiryInterval=seconds)
+    publisher.publish(f"{topic}/replaced", retain=True)
+    assert "uretained:short" in kept()
+    own_broker.advance_clock(1000)
+    eventually(lambda: kept() == {"uretained:long", "uexpiry:long", "uretained:replaced"})
+
+
+def test_a_ping_is_answered_while_the_store_is_away(own_broker, connect, topic):
+    client = connect()
+    own_broker.kill("store")
+    client.send(packet(0x82, b"\0\x01\0" + string(topic) + b"\x01"))
+    client.send(client.publish_packet(topic, b"\xc0\0", 1))
+    for _ in range(2):
+        assert client.unsent() == []
+    own_broker.start()
+    assert client.expect(SUBACK).codes == [1]
+    assert client.receive().payload == b"\xc0\0"
+    assert [word.kind for word in client.unsent()] == [PUBACK]
+
+
 def test_the_message_size_limit_is_announced_and_kept(connect, topic):
     client = connect()
     assert client.connack.properties["MaximumPacketSize"] == 10_000
@@ -141,6 +187,20 @@ def test_rapid_takeovers_on_one_gateway_refuse_nobody(own_broker, connect, topic
         time.sleep(number % 10 / 10_000)  # So that each step of connecting gets interrupted.
     # A rival that is itself taken over before its CONNACK hears "server unavailable".
     assert {rival.read().reason for rival in rivals} in ({0}, {0, 0x88})
+
+
+def test_on_one_gateway_the_later_of_two_clean_clients_stays(own_broker, connect, topic, client_id):
+    own_broker.stop("gateway-1")
+    publisher, earlier = connect(), connect(client_id)
+    for number in range(20):
+        later = connect(client_id)
+        assert later.subscribe(f"{topic}/{number}", f"{topic}/end") == [1, 1]
+        assert [word.reason for word in earlier.last_words()] == [0x8E]
+        assert publisher.publish(f"{topic}/{number - 1}").reason == 0x10
+        publisher.publish(f"{topic}/{number}", b"once", retain=True)
+        publisher.publish(f"{topic}/end", b"end")
+        assert payloads(later.receive_until(b"end")) == [b"once"]
+        earlier = later
 
 
 def test_a_stopping_gateway_says_so(own_broker, connect):

@@ -212,3 +212,18 @@ def test_a_user_without_a_session_takes_over_only_their_own(broker, connect, vho
     put(broker, permissions, dict.fromkeys(("configure", "write", "read"), ".*"))
     assert second.subscribe("a") == [1]
     assert theirs.last_words()[-1].reason == 0x8E
+
+
+def test_the_manuals_permissions_keep_a_device_to_itself(broker, connect, vhost, user):
+    session = f"^mqtt-session-{user}$"
+    either = f"{session}|^amq\\.topic$"
+    rights = {"configure": session, "write": either, "read": either}
+    put(broker, f"/api/permissions/{vhost}/{user}", rights)
+    allow_topics(broker, vhost, user, r"^devices\.{username}\.")
+    login = {"user": f"{vhost}:{user}", "password": "secret"}
+    other = connect("other", user=f"{vhost}:guest", password="guest")
+    device = connect.lasting(user, will=Will(f"devices/{user}/gone"), **login)
+    assert device.subscribe(f"devices/{user}/#", "devices/other/#") == [1, 0x87]
+    assert [device.publish(f"devices/{name}/a").reason for name in (user, "other")] == [0, 0x87]
+    assert connect("other", **login).subscribe(f"devices/{user}/#") == [0x87]
+    assert other.unsent() == []

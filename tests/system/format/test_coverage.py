@@ -25,7 +25,7 @@ ADDED_IN_FORMAT_2 = {Key.RELEASED_PAGE, Key.CURSOR_PAGE, Key.CARRIED}
 STRUCTURES = (
     *(records.Node, LogState, CursorState),
     *(batch.Batch, batch.Head, batch.Facts, batch.Death),
-    *(cells.Retained, cells.Unfinished, cells.Letter),
+    *(cells.Retained, cells.Expiry, cells.Unreleased, cells.Unfinished),
 )
 
 

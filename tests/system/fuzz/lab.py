@@ -35,7 +35,7 @@ TARGETS = {
     "amqp091": lambda core, _: Amqp091Connection(core.front),
     # It shares the port, and is handed over by its protocol header.
     "amqp10": lambda core, _: Amqp091Connection(core.front),
-    "mqtt": lambda core, _: MqttConnection(core),
+    "mqtt": lambda core, _: MqttConnection(core.front),
     "stomp": lambda core, _: StompConnection(core.front),
     "websocket": lambda core, wire: WebSocket(
         wire, core.transport(StompConnection(core.front)), split_written, PEER
