@@ -238,7 +238,8 @@ class Amqp10Connection(Engine):
             self.write(AMQP_HEADER)
         elif self._stage in (_Stage.SASL_INIT, _Stage.SASL_RESPONSE):
             self._send(amqp.SaslOutcome(_SASL_REFUSED), wire.SASL_FRAME)
-        else:
+        # RabbitMQ's clients answer any `close` by reconnecting, so a refused vhost gets none.
+        elif self._stage is _Stage.ANYTHING or error.code is not Code.NO_VHOST:
             if self._stage is _Stage.OPEN:
                 self._send_open()
             why = closing_error(error, self.peer.tls, self._remote.hostname)

@@ -209,7 +209,6 @@ class ConsumerLink(OutgoingLink):
     def release(self) -> Awaitable[Any] | None:
         super().release()
         self._give_back()
-        self.consumer.on_activity = None
         gone = self.consumer.close()
         self.channel.unsettled.forget(self.consumer)
         return None if gone.done() else gone

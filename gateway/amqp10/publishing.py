@@ -133,7 +133,6 @@ class IncomingLink(Link):
 
     def release(self) -> Awaitable[Any] | None:
         self._drop_partial()
-        self.flush()
         return None
 
 
@@ -245,6 +244,16 @@ class PublisherLink(IncomingLink):
             )
             self._publisher.publish(messages, run.ids)
 
+    def release(self) -> Awaitable[Any] | None:
+        self.flush()
+        self._close_publisher_if_done()
+        return super().release()
+
+    def _close_publisher_if_done(self) -> None:
+        """What was published before the link closed is still answered."""
+        if not self.open and not self.unanswered:
+            self._publisher.close()
+
     def _on_receipt(self, receipt: Receipt) -> None:
         """Sends one disposition for each range of ids that has one outcome."""
         ids: list[int] = receipt.token
@@ -266,6 +275,7 @@ class PublisherLink(IncomingLink):
         self.renew_credit()
         if problems:
             self._check_still_usable(ids, problems)
+        self._close_publisher_if_done()
 
     def _state(self, problem: Problem | None) -> bytes:
         if problem is None:

@@ -97,6 +97,16 @@ def connection(strict_broker):
     environment.close()
 
 
+def test_rabbitmqs_client_raises_for_an_unknown_vhost(strict_broker, monkeypatch):
+    def reconnect(*_):
+        pytest.fail("the client began to reconnect")
+
+    monkeypatch.setattr(rabbit.Connection, "_on_disconnection", reconnect)
+    url = f"amqp://guest:guest@127.0.0.1:{strict_broker.amqp_port}/absent"
+    with pytest.raises(Exception, match="disconnected"):
+        rabbit.Environment(url).connection().dial()
+
+
 class Done(Exception):
     pass
 

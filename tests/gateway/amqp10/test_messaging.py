@@ -19,7 +19,7 @@ from tests.gateway.amqp10.support import (
     symbol,
     utils,
 )
-from tests.harness.support import eventually
+from tests.harness.support import eventually, unique
 
 
 def test_a_message_arrives_with_all_its_fields(client, queue):
@@ -398,16 +398,16 @@ def test_loopback_clients_need_no_credentials(connect, queue, login):
     client.create_sender(queue).send(Message(user_id=b"guest"))
 
 
-@pytest.mark.parametrize(
-    ("login", "cause"),
-    [
-        ({"password": "wrong"}, "amqp:unauthorized-access"),
-        ({"virtual_host": "vhost:absent"}, "vhost 'absent' not found"),
-    ],
-)
-def test_a_bad_login_is_refused(connect, queue, login, cause):
-    with pytest.raises(proton.ConnectionException, match=cause):
-        connect(**login).create_sender(queue)
+def test_a_bad_password_is_refused(connect):
+    with pytest.raises(proton.ConnectionException, match="amqp:unauthorized-access"):
+        connect(password="wrong")
+
+
+def test_an_unknown_vhost_fails_the_connect_and_the_log_says_why(broker, connect):
+    name = unique()
+    with pytest.raises(proton.ConnectionException, match="disconnected"):
+        connect(virtual_host=f"vhost:{name}")
+    eventually(lambda: f"vhost '{name}' not found" in broker.logs())
 
 
 def test_permissions_apply(broker, vhost, connect, queue):
