@@ -14,6 +14,7 @@ from keepwhile.actors.model.vocabulary import Encoding
 from keepwhile.actors.model.weights import weigh
 
 KEY_BYTES_MAX = 255
+MESSAGE_KEY_BYTES_MAX = 1024  # This is for the header `x-key`, which is no routing key.
 
 
 def make_route(exchange: bytes, key: bytes, mqtt_name: bytes = b"") -> bytes:

@@ -5,7 +5,13 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, Literal
 
-from keepwhile.actors.model.messages import KEY_BYTES_MAX, NO_FACTS, Death, Facts
+from keepwhile.actors.model.messages import (
+    KEY_BYTES_MAX,
+    MESSAGE_KEY_BYTES_MAX,
+    NO_FACTS,
+    Death,
+    Facts,
+)
 from keepwhile.actors.model.policy import TTL_MS_MAX
 from keepwhile.actors.model.routing import broker_headers
 from keepwhile.actors.model.vocabulary import Code, Refused
@@ -22,7 +28,6 @@ AMQP_BODY_CONTENT_TYPE = "message/vnd.rabbitmq.amqp"
 
 NESTING_MAX = 32
 _EXTRA_KEYS_MAX = 1000
-_KEY_BYTES_MAX = 1024
 _INT64_MAX = (1 << 63) - 1
 
 
@@ -49,57 +54,64 @@ class Message:
     user_id: str | None = None
 
 
-def _text(value: Any, header: str, bytes_max: int) -> str:
+def _text(value: Any, bytes_max: int) -> str | None:
     if isinstance(value, bytes):
         value = value.decode(errors="backslashreplace")
     elif isinstance(value, int) and not isinstance(value, bool):
         value = str(value)
-    if not isinstance(value, str) or len(value.encode()) > bytes_max:
-        raise Refused(Code.INVALID, f"header '{header}' takes text of up to {bytes_max} bytes")
-    return value
+    return value if isinstance(value, str) and len(value.encode()) <= bytes_max else None
 
 
-def _integer(value: Any, header: str) -> int:
+def _count(value: Any) -> int | None:
+    if value is None:
+        return None
     try:
         number = int(value)  # Some protocols have only text for headers.
     except (TypeError, ValueError, OverflowError):
-        raise Refused(Code.INVALID, f"header '{header}' must be a whole number") from None
-    if abs(number) > _INT64_MAX:
-        raise Refused(Code.INVALID, f"header '{header}' is out of range")
-    return number
+        return None
+    return number if 0 <= number <= _INT64_MAX else None
 
 
-def _keys(headers: dict[str, Any], header: str) -> tuple[str, ...]:
-    keys = headers.get(header)
-    if keys is None:
+def _keys(value: Any) -> tuple[str, ...] | None:
+    if value is None:
         return ()
-    if not isinstance(keys, list) or len(keys) > _EXTRA_KEYS_MAX:
-        limit = f"a list of up to {_EXTRA_KEYS_MAX} routing keys"
-        raise Refused(Code.INVALID, f"header '{header}' must be {limit}")
-    return tuple(_text(key, header, KEY_BYTES_MAX) for key in keys if isinstance(key, str | bytes))
+    if not isinstance(value, list) or len(value) > _EXTRA_KEYS_MAX:
+        return None
+    keys = [_text(key, KEY_BYTES_MAX) for key in value if isinstance(key, str | bytes)]
+    return None if None in keys else tuple([key or "" for key in keys])
+
+
+def _required_keys(headers: dict[str, Any], header: str) -> tuple[str, ...]:
+    keys = _keys(headers.get(header))
+    if keys is None:
+        limit = f"up to {_EXTRA_KEYS_MAX} routing keys, of up to {KEY_BYTES_MAX} bytes each"
+        raise Refused(Code.INVALID, f"header '{header}' must be a list of {limit}")
+    return keys
 
 
 def facts_of(
     headers: dict[str, Any], priority: int | None = None, ttl_ms: int | None = None
 ) -> Facts | None:
-    """What the store must know of a message. Raises `Refused` for a header that it cannot use."""
+    """What the store must know of a message. As RabbitMQ does, it refuses a bad TTL, CC or BCC.
+
+    An application may use the names of our own headers for something else, so a value of those
+    that cannot be used is just a header.
+    """
     if ttl_ms is not None and not 0 <= ttl_ms <= TTL_MS_MAX:
         raise Refused(Code.INVALID, f"invalid expiration {ttl_ms}: not within 0 to {TTL_MS_MAX} ms")
-    key, producer, delay = headers.get("x-key"), headers.get("x-producer"), headers.get("x-delay")
-    sequence = 0
-    if producer is not None:
-        sequence = _integer(headers.get("x-sequence"), "x-sequence")
-        if sequence < 0:
-            raise Refused(Code.INVALID, "header 'x-sequence' must not be negative")
+    producer = _text(headers.get("x-producer"), KEY_BYTES_MAX)
+    sequence = _count(headers.get("x-sequence"))
+    if producer is None or sequence is None:
+        producer, sequence = "", 0
     facts = Facts(
         priority=min(max(priority or 0, 0), 255),
         ttl_ms=ttl_ms,
-        key=None if key is None else _text(key, "x-key", _KEY_BYTES_MAX),
-        producer="" if producer is None else _text(producer, "x-producer", KEY_BYTES_MAX),
+        key=_text(headers.get("x-key"), MESSAGE_KEY_BYTES_MAX),
+        producer=producer,
         sequence=sequence,
-        delay_ms=0 if delay is None else min(max(_integer(delay, "x-delay"), 0), TTL_MS_MAX),
-        cc=_keys(headers, "CC") + _keys(headers, "x-cc"),
-        bcc=_keys(headers, "BCC"),
+        delay_ms=min(_count(headers.get("x-delay")) or 0, TTL_MS_MAX),
+        cc=_required_keys(headers, "CC") + (_keys(headers.get("x-cc")) or ()),
+        bcc=_required_keys(headers, "BCC"),
     )
     return None if facts == NO_FACTS else facts
 

@@ -86,6 +86,30 @@ def test_cc_and_bcc_add_keys_and_bcc_is_hidden(channel):
     assert take(channel, "c")[1].headers == {"CC": ["b", "a"], "other": 1}
 
 
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"x-producer": "billing"},
+        {"x-sequence": 1},
+        {"x-producer": "billing", "x-sequence": "first"},
+        {"x-producer": "billing", "x-sequence": -1},
+        {"x-producer": "billing", "x-sequence": str(2**63)},
+        {"x-producer": "p" * 256, "x-sequence": 1},
+        {"x-producer": ["billing"], "x-sequence": 1},
+        {"x-key": {"a": 1}},
+        {"x-key": "k" * 1025},
+        {"x-delay": "soon"},
+        {"x-cc": "someone@example.org"},
+        {"x-cc": ["k" * 256]},
+    ],
+    ids=lambda headers: repr(headers)[:60],
+)
+def test_a_header_of_ours_that_cannot_be_used_is_just_a_header(channel, headers):
+    declare(channel)
+    send(channel, "q", "a", "b", headers=headers)
+    assert [take(channel)[1].headers for _ in range(2)] == [headers, headers]
+
+
 def test_an_auto_delete_exchange_goes_with_its_last_binding(channel):
     channel.exchange_declare("x", auto_delete=True)
     bound(channel, "x", "q", "key")

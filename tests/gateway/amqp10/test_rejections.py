@@ -91,17 +91,15 @@ def test_each_message_of_a_mixed_batch_gets_its_own_answer(client, channel, queu
     assert (ready(channel, "two"), ready(channel)) == (2, 3)
 
 
-@pytest.mark.parametrize(
-    ("fields", "condition"),
-    [
-        ({"user_id": b"other"}, "amqp:unauthorized-access"),
-        ({"properties": {"x-delay": "soon"}}, "amqp:invalid-field"),
-    ],
-)
-def test_a_bad_message_costs_only_itself(client, queue, fields, condition):
+def test_a_bad_message_costs_only_itself(client, queue):
     sender = client.create_sender(queue)
-    assert refusal(sender, Message("m", **fields)).name == condition
+    assert refusal(sender, Message("m", user_id=b"other")).name == "amqp:unauthorized-access"
     assert sender.send(Message("m")).remote_state == Delivery.ACCEPTED
+
+
+def test_a_property_of_ours_that_cannot_be_used_is_no_fault(client, queue):
+    message = Message("m", properties={"x-delay": "soon"})
+    assert client.create_sender(queue).send(message).remote_state == Delivery.ACCEPTED
 
 
 def test_a_settled_message_with_a_bad_address_detaches_its_link(client):

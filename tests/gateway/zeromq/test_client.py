@@ -177,6 +177,12 @@ def test_mistakes_are_named_at_once(broker, client):
         client.publish("q", 5)
     with pytest.raises(ValueError, match="go together"):
         client.publish("q", b"", producer="p")
+    with pytest.raises(ValueError, match="negative"):
+        client.publish("q", b"", producer="p", sequence=-1)
+    with pytest.raises(ValueError, match="up to 255 bytes"):
+        client.publish("q", b"", producer="p" * 256, sequence=0)
+    with pytest.raises(ValueError, match="up to 1024 bytes"):
+        client.publish("q", b"", key="é" * 513)
     assert client.publish(unique("nowhere"), b"").unroutable
 
 

@@ -94,7 +94,7 @@ def test_what_msgpack_lacks_becomes_text():
         msgpack.packb({"headers": {"a": {1: 2}}}),
         msgpack.packb({"headers": {"a": msgpack.ExtType(5, b"x")}}),
         msgpack.packb({"headers": {"a": msgpack.Timestamp(2**60)}}),
-        msgpack.packb({"headers": {"x-producer": "p"}}),
+        msgpack.packb({"headers": {"CC": "no list"}}),
     ],
     ids=lambda properties: repr(properties[:24]),
 )
