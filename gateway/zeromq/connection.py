@@ -1,5 +1,7 @@
 """One ZeroMQ client: its hello, and then its numbered requests, each handed to its owner."""
 
+# Compiled by mypyc.
+
 from typing import Any
 
 from keepwhile.actors.model import native

@@ -1,5 +1,7 @@
 """One connection's consumers, under the numbers that its client gave them."""
 
+# Compiled by mypyc.
+
 from keepwhile.actors.model import native
 from keepwhile.actors.model.messages import Messages, split_route
 from keepwhile.actors.model.vocabulary import Code, Encoding, Outcome, Refused

@@ -1,5 +1,7 @@
 """The NATIVE encoding: properties are a msgpack map, or no bytes at all."""
 
+# Compiled by mypyc.
+
 from datetime import UTC, datetime
 from typing import Any
 

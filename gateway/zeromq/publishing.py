@@ -1,5 +1,7 @@
 """Publishing: from the request's columns to the core's, and the client's credit."""
 
+# Compiled by mypyc.
+
 from msgspec.structs import replace
 
 from keepwhile.actors.model import native
