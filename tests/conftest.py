@@ -1,12 +1,15 @@
 """Real brokers for the tests. Prefer `broker` with a `vhost`: a private broker costs a second."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import hypothesis
+import pika
 import pytest
 
 from keepwhile.testing import Broker
+from tests.harness.amqp091 import connect_pika
+from tests.harness.http import Api
 from tests.harness.support import unique
 
 # Else each of the hundreds of processes that the tests start compiles the whole broker again.
@@ -44,6 +47,23 @@ def vhost(broker):
     assert created.status == 201, created
     yield name
     broker.http("DELETE", f"/api/vhosts/{name}")
+
+
+@pytest.fixture
+def api(broker, vhost):
+    """The HTTP API of the shared broker. In a path, `~` stands for this test's vhost."""
+    return Api(broker, vhost)
+
+
+@pytest.fixture
+def channel(broker, vhost):
+    """A pika channel in confirm mode, on this test's vhost."""
+    connection = connect_pika(broker, vhost)
+    confirming = connection.channel()
+    confirming.confirm_delivery()
+    yield confirming
+    with suppress(pika.exceptions.AMQPError):  # The test may have had it closed.
+        connection.close()
 
 
 @pytest.fixture(scope="session")

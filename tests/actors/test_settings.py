@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from keepwhile.actors.host.settings import Settings, StartupError
 from keepwhile.actors.host.settings_file import as_environment, load_settings
+from tests.harness.support import ROOT
 
-ROOT = Path(__file__).parents[2]
 CLEAN = """\
 # Zürich
 data_dir = "Données"

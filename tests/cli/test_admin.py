@@ -1,9 +1,9 @@
 import json
 
 import click
-import pika
 
-from tests.gateway.http.api import names
+from tests.harness.amqp091 import connect_pika
+from tests.harness.http import names
 from tests.harness.support import eventually, unique
 
 
@@ -91,7 +91,7 @@ def test_a_binding_is_deleted_by_its_key_and_arguments(cli):
 
 
 def test_a_topic_in_use_needs_force_and_its_connection_can_be_closed(cli, broker, vhost):
-    connection = pika.BlockingConnection(pika.URLParameters(broker.amqp_url_for(vhost)))
+    connection = connect_pika(broker, vhost)
     cli("topics create q")
     connection.channel().basic_consume("q", print)
     assert "add --force" in cli.fails(7, "delete queue q")

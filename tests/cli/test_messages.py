@@ -1,6 +1,6 @@
 import json
 
-from tests.gateway.http.api import payloads
+from tests.harness.http import payloads
 from tests.harness.support import eventually
 
 

@@ -10,18 +10,15 @@ import pytest
 
 from keepwhile.actors.host.runtime import runtime_dir
 from keepwhile.testing import Broker, BrokerError
+from tests.harness.amqp091 import connect_pika
 from tests.harness.launching import gone, names, receive, send
-
-
-def connect(broker):
-    return pika.BlockingConnection(pika.URLParameters(broker.amqp_url))
 
 
 def test_a_broker_survives_faults_and_leaves_nothing_behind():
     with Broker(default_user="a@b", default_password="p/w:%") as broker:
         private = [broker.data_dir, runtime_dir(broker.settings)]
         assert [stat.S_IMODE(folder.stat().st_mode) for folder in private] == [0o700, 0o700]
-        with connect(broker) as connection:
+        with connect_pika(broker) as connection:
             queue = send(connection)
 
         crashed = broker.pid("store")
@@ -34,7 +31,7 @@ def test_a_broker_survives_faults_and_leaves_nothing_behind():
         broker.restart(gateways=2)
         pids = broker.processes()
         assert pids.keys() == names(2)
-        with connect(broker) as connection:
+        with connect_pika(broker) as connection:
             assert receive(connection, queue) == queue
 
     assert gone(*pids.values())
@@ -44,7 +41,7 @@ def test_a_broker_survives_faults_and_leaves_nothing_behind():
 @pytest.mark.keepwhile(cluster_name="marked")
 def test_the_fixture_fences_queues_and_advances_the_clock(keepwhile_broker):
     assert keepwhile_broker.http("GET", "/api/overview").json["cluster_name"] == "marked"
-    with connect(keepwhile_broker) as connection:
+    with connect_pika(keepwhile_broker) as connection:
         channel = connection.channel()
         channel.confirm_delivery()
         channel.queue_declare("a/b", durable=True, arguments={"x-message-ttl": 3_600_000})

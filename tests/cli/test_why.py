@@ -5,7 +5,7 @@ import uuid
 import pika
 import pytest
 
-from tests.gateway.stomp.clients import Bare, frame
+from tests.harness.stomp import Bare, frame
 
 
 def ids(events):

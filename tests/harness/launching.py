@@ -13,6 +13,7 @@ import psutil
 from keepwhile.actors.host.runtime import running_processes
 from keepwhile.actors.host.settings_file import as_environment
 from keepwhile.testing import Broker
+from tests.harness.amqp091 import connect_pika
 from tests.harness.support import eventually, unique
 
 
@@ -68,7 +69,7 @@ class Shell:
         return self.ready()
 
     def connect(self):
-        return pika.BlockingConnection(pika.URLParameters(self.place.amqp_url))
+        return connect_pika(self.place)
 
     def close(self):
         for process in self._started:

@@ -21,7 +21,7 @@ from paho.mqtt.properties import Properties
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
 from keepwhile import client as native
-from tests.gateway.stomp.clients import PATIENCE_SECONDS, Inbox
+from tests.harness.stomp import PATIENCE_SECONDS, Inbox
 from tests.harness.support import unique
 
 EXCHANGE = "amq.topic"

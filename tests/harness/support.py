@@ -7,6 +7,7 @@ import os
 import time
 from pathlib import Path
 
+MIB = 1024 * 1024
 ROOT = Path(__file__).parents[2]
 # The top-level folders that make up the package.
 FOLDERS = sorted(path.name for path in (ROOT / "keepwhile").iterdir() if path.is_symlink())

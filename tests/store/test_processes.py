@@ -5,7 +5,6 @@ import signal
 from contextlib import closing
 
 import apsw
-import pika
 import psutil
 import pytest
 
@@ -13,6 +12,7 @@ from keepwhile.actors.model.records import Flag
 from keepwhile.store.storage import FORMAT_VERSION
 from keepwhile.store.storage.sqlite import FILE_NAME, SqliteStorage
 from keepwhile.testing import Broker, BrokerError
+from tests.harness.amqp091 import connect_pika
 from tests.harness.support import eventually, unique
 from tests.store.rig import Rig
 
@@ -30,7 +30,7 @@ def channels(own_broker):
     found = {}
 
     def connect():
-        connection = pika.BlockingConnection(pika.URLParameters(own_broker.amqp_url))
+        connection = connect_pika(own_broker)
         port = connection._impl._transport._sock.getsockname()[1]
         pid = next(pid for pid in own_broker.processes().values() if _serves(pid, port))
         if pid in found:

@@ -21,8 +21,7 @@ import websocket
 from keepwhile.actors.host.runtime import runtime_dir
 from keepwhile.gateway.core.access import Peer
 from keepwhile.testing import Broker
-from tests.cli.conftest import Cli
-from tests.gateway.stomp.clients import Bare, connect_frame, frame
+from tests.harness.cli import Cli
 from tests.harness.protocols import (
     PROTOCOLS,
     Amqp091,
@@ -36,13 +35,13 @@ from tests.harness.protocols import (
     Stomp,
     Tls,
 )
-from tests.harness.support import eventually, quick_hash, unique
+from tests.harness.stomp import Bare, connect_frame, frame
+from tests.harness.support import MIB, eventually, quick_hash, unique
 
 pytestmark = pytest.mark.filterwarnings("ignore:BlockingConnection is deprecated")
 
 PUBLISHERS = [*PROTOCOLS, Http]
 OVER_TLS = [Amqp091, Amqp10, Mqtt, MqttOverWebSocket, Stomp, Http]
-MIB = 1024 * 1024
 HELLO = Letter(b"hello")
 PASSWORD = "correct-horse-battery"
 

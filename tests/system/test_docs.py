@@ -5,15 +5,14 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from keepwhile.actors.host.settings import Settings
 from keepwhile.actors.model.policy import TOPIC_KEYS
 from keepwhile.scheduler.jobs import JOBS
+from tests.harness.support import ROOT
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
 EXAMPLES = [
     pytest.param(code, id=f"{page.stem}-{number}")

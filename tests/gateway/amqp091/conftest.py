@@ -29,14 +29,6 @@ def connect(request):
 
 
 @pytest.fixture
-def channel(url, connect):
-    """A channel in confirm mode."""
-    channel = connect(url).channel()
-    channel.confirm_delivery()
-    return channel
-
-
-@pytest.fixture
 def wire(broker, vhost):
     """A raw connection with channel 1 open."""
     with Wire(broker.amqp_port) as wire:

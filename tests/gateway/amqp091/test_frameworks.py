@@ -15,7 +15,7 @@ import pytest
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
 
 from tests.gateway.amqp091.celery_app import make_app
-from tests.gateway.amqp091.steps import ready, take
+from tests.harness.amqp091 import ready, take
 from tests.harness.support import eventually
 
 

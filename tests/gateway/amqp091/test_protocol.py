@@ -10,8 +10,8 @@ import pika
 import pytest
 from pamqp.commands import Basic, Channel, Confirm, Connection, Exchange, Queue, Tx
 
-from tests.gateway.amqp091.steps import declare, drain, ready, send, take
 from tests.gateway.amqp091.wire import Wire, frame, method, publish, publish_frames, with_headers
+from tests.harness.amqp091 import declare, drain, ready, send, take
 from tests.harness.support import eventually
 
 STREAM = Queue.Declare(queue="s", durable=True, nowait=True, arguments={"x-queue-type": "stream"})

@@ -6,7 +6,7 @@ import pika
 import pytest
 from pamqp.commands import Basic
 
-from tests.gateway.amqp091.steps import Inbox, declare, drain, ready, refused, send, take
+from tests.harness.amqp091 import Inbox, declare, drain, ready, refused, send, take
 from tests.harness.support import eventually
 
 TO_DEAD = {"dead_letter_exchange": "", "dead_letter_routing_key": "dead"}

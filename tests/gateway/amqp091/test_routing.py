@@ -1,7 +1,7 @@
 import pika
 import pytest
 
-from tests.gateway.amqp091.steps import declare, drain, ready, refused, send, take
+from tests.harness.amqp091 import declare, drain, ready, refused, send, take
 
 
 def bound(channel, exchange, queue, key="", arguments=None):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gateway.amqp091.steps import Inbox, declare, drain, pump, ready, refused, send, take
+from tests.harness.amqp091 import Inbox, declare, drain, pump, ready, refused, send, take
 from tests.harness.support import eventually
 
 TO_DEAD = {"dead_letter_exchange": "", "dead_letter_routing_key": "dead"}

@@ -3,7 +3,7 @@
 import pika
 import pytest
 
-from tests.gateway.amqp091.steps import Inbox, declare, drain, pump, ready, refused, send
+from tests.harness.amqp091 import Inbox, declare, drain, pump, ready, refused, send
 
 
 def subscriber(connect, exchange, *keys):

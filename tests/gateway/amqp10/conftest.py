@@ -1,19 +1,9 @@
 from contextlib import ExitStack
 
-import pika
 import pytest
 
 from tests.gateway.amqp10 import amqp
 from tests.gateway.amqp10.wire import Wire, greeting
-
-
-@pytest.fixture
-def channel(broker, vhost):
-    """A pika channel with confirms."""
-    with pika.BlockingConnection(pika.URLParameters(broker.amqp_url_for(vhost))) as connection:
-        opened = connection.channel()
-        opened.confirm_delivery()
-        yield opened
 
 
 @pytest.fixture

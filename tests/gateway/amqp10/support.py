@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.harness.amqp091 import ready
 from tests.harness.support import eventually, unique
 
 proton = pytest.importorskip("proton")
@@ -41,10 +42,6 @@ def settle(receiver, state, **fields):
     for name, value in fields.items():
         setattr(receiver.fetcher.unsettled[0].local, name, value)
     receiver.settle(state)
-
-
-def ready(channel, queue="q"):
-    return channel.queue_declare(queue, passive=True).method.message_count
 
 
 def get(channel, queue="q"):

@@ -13,12 +13,12 @@ from tests.gateway.amqp10.support import (
     Set,
     get,
     proton,
-    ready,
     receive,
     settle,
     symbol,
     utils,
 )
+from tests.harness.amqp091 import ready
 from tests.harness.support import eventually, unique
 
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.gateway.amqp10.support import Delivery, Message, reactor, ready, symbol, utils
+from tests.gateway.amqp10.support import Delivery, Message, reactor, symbol, utils
+from tests.harness.amqp091 import ready
 
 FULL = {"x-max-length": 0, "x-overflow": "reject-publish"}
 

@@ -3,8 +3,6 @@ from urllib.parse import urlencode
 
 import pytest
 
-from tests.gateway.http.api import Api
-
 
 @pytest.fixture(scope="module")
 def browser():
@@ -77,8 +75,3 @@ def console(_logged_in, vhost):
     _logged_in.vhost = vhost
     yield _logged_in
     _logged_in.check()
-
-
-@pytest.fixture
-def api(broker, vhost):
-    return Api(broker, vhost)

@@ -15,7 +15,8 @@ import pika
 from playwright.sync_api import sync_playwright
 
 from keepwhile.testing import Broker
-from tests.gateway.http.api import Api
+from tests.harness.amqp091 import connect_pika
+from tests.harness.http import Api
 
 QUEUES = {
     "billing": {"x-queue-type": "quorum", "x-dead-letter-exchange": "dead"},
@@ -59,7 +60,7 @@ def furnish(api):
 
 def trade(broker, stop):
     """Publishes in waves, to consumers that keep a steady pace."""
-    with pika.BlockingConnection(pika.URLParameters(broker.amqp_url)) as connection:
+    with connect_pika(broker) as connection:
         channel, held, begun = connection.channel(), [], time.monotonic()
         channel.basic_qos(prefetch_count=120)
         for queue in ("billing", "shipping", "search-index"):

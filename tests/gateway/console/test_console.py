@@ -5,7 +5,7 @@ import pika
 import pytest
 
 from tests.gateway.console.conftest import Console
-from tests.gateway.http.api import Api, payloads
+from tests.harness.http import Api, payloads
 from tests.harness.support import eventually, unique
 
 pytestmark = pytest.mark.long

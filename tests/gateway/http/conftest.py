@@ -1,25 +1,7 @@
-import pika
 import pytest
 
-from tests.gateway.http.api import Api
+from tests.harness.http import Api
 from tests.harness.support import quick_hash, unique
-
-
-@pytest.fixture
-def api(broker, vhost):
-    return Api(broker, vhost)
-
-
-@pytest.fixture
-def channel(api):
-    connection = pika.BlockingConnection(pika.URLParameters(api.broker.amqp_url_for(api.vhost)))
-    confirming = connection.channel()
-    confirming.confirm_delivery()
-    yield confirming
-    try:
-        connection.close()
-    except pika.exceptions.AMQPError:
-        pass  # The test had it closed.
 
 
 @pytest.fixture

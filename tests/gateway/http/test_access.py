@@ -7,7 +7,7 @@ import pytest
 from aiohttp.test_utils import make_mocked_request
 
 from keepwhile.gateway.http import pages
-from tests.gateway.http.api import Api, names
+from tests.harness.http import Api, names
 from tests.harness.support import unique
 
 

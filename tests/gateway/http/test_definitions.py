@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from keepwhile.testing import BrokerError
-from tests.gateway.http.api import Api, names
+from tests.harness.http import Api, names
 from tests.harness.support import eventually
 
 EXPORT = Path(__file__).with_name("rabbitmq-4.2.5-definitions.json")

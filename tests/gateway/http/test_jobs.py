@@ -3,7 +3,7 @@
 import pytest
 
 from keepwhile.testing import Broker
-from tests.gateway.http.api import Api, names, payloads
+from tests.harness.http import Api, names, payloads
 from tests.harness.support import eventually, unique
 
 T = "/api/topics/~/t"

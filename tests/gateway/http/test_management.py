@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from keepwhile.gateway.http.rates import Rates
-from tests.gateway.http.api import Api, names, payloads
+from tests.harness.http import Api, names, payloads
 from tests.harness.support import eventually
 
 QUEUE_FIELDS = {"name", "vhost", "type", "durable", "auto_delete", "exclusive", "arguments"}

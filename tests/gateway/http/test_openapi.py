@@ -7,11 +7,11 @@ import re
 from pathlib import Path
 from urllib.parse import quote
 
-import pika
 import pytest
 
 from keepwhile.testing import Broker
-from tests.gateway.http.api import Api, operations
+from tests.harness.amqp091 import connect_pika
+from tests.harness.http import Api, operations
 
 DOCS = Path(__file__).parents[3] / "docs"
 TAGS = ("management", "policymaker", "monitoring")
@@ -89,7 +89,7 @@ class World:
             api.publish("k", "m", exchange="x", headers={"x-delay": 60_000})
             values["id"] = api.get("/api/exchanges/v/x/delayed")["items"][0]["id"]
         if subject in ("connections", "channels") and "{name}" in template:
-            self.connection = pika.BlockingConnection(pika.URLParameters(api.broker.amqp_url))
+            self.connection = connect_pika(api.broker)
             self.connection.channel()
             values["name"] = quote(api.get(f"/api/{subject}")[-1]["name"])
         return template.format_map(values)

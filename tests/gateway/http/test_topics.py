@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gateway.http.api import names, payloads
+from tests.harness.http import names, payloads
 from tests.harness.support import eventually
 
 T = "/api/topics/~/t"

@@ -6,11 +6,11 @@ import subprocess
 from contextlib import ExitStack
 
 import paho.mqtt.client as paho
-import pika
 import pytest
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 
+from tests.harness.amqp091 import connect_pika
 from tests.harness.support import eventually, unique
 
 
@@ -113,7 +113,7 @@ def test_mosquittos_tools_work_without_credentials(broker, topic):
 def test_messages_cross_to_and_from_amqp(broker, connect, topic):
     client = connect()
     client.subscribe(f"{topic}/down/#")
-    with pika.BlockingConnection(pika.URLParameters(broker.amqp_url)) as connection:
+    with connect_pika(broker) as connection:
         channel = connection.channel()
         name = channel.queue_declare("", exclusive=True).method.queue
         channel.queue_bind(name, "amq.topic", f"{topic}.up.*")

@@ -8,7 +8,7 @@ from keepwhile.gateway.core.message import Message
 from keepwhile.gateway.mqtt import cells, content
 from keepwhile.gateway.mqtt.names import route_of
 from keepwhile.gateway.mqtt.packets import Subscription
-from tests.gateway.mqtt.raw import PUBLISH, connect_packet, packet, string, varint
+from tests.harness.mqtt import PUBLISH, connect_packet, packet, string, varint
 from tests.system.fuzz.lab import Lab
 
 names = st.sampled_from([b"a", b"a/b", b"a.b", b"n" * 200])

@@ -9,7 +9,7 @@ import pytest
 
 from keepwhile.client import Client
 from keepwhile.testing import Broker
-from tests.gateway.mqtt.raw import PUBCOMP, PUBLISH, PUBREC, PUBREL
+from tests.harness.mqtt import PUBCOMP, PUBLISH, PUBREC, PUBREL
 from tests.harness.support import eventually
 
 WINDOW = 40

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.gateway.mqtt.raw import (
+from tests.harness.mqtt import (
     PUBACK,
     PUBCOMP,
     PUBLISH,
@@ -17,8 +17,8 @@ from tests.gateway.mqtt.raw import (
     payloads,
     string,
 )
+from tests.harness.steps import database
 from tests.harness.support import eventually
-from tests.system.faults.support import database
 
 
 @pytest.fixture

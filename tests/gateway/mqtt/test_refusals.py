@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gateway.mqtt.raw import PUBACK, PUBREC, Will, payloads
+from tests.harness.mqtt import PUBACK, PUBREC, Will, payloads
 from tests.harness.support import eventually, unique
 
 

@@ -1,4 +1,4 @@
-from tests.gateway.mqtt.raw import (
+from tests.harness.mqtt import (
     PUBLISH,
     RETAIN_AS_PUBLISHED,
     RETAINED_IF_NEW,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gateway.mqtt.raw import (
+from tests.harness.mqtt import (
     DISCONNECT,
     PUBCOMP,
     PUBLISH,

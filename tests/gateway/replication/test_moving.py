@@ -10,7 +10,8 @@ from proton.utils import BlockingConnection, ConnectionClosed
 
 from tests.gateway.replication.clusters import numbers
 from tests.gateway.replication.test_crashes import publishing
-from tests.gateway.stomp.clients import Client as StompClient
+from tests.harness.amqp091 import connect_pika
+from tests.harness.stomp import Client as StompClient
 from tests.harness.support import eventually
 
 
@@ -19,7 +20,7 @@ def address(cluster, protocol):
 
 
 def pika_to(cluster):
-    return pika.BlockingConnection(pika.URLParameters(cluster.broker.amqp_url_for(cluster.vhost)))
+    return connect_pika(cluster.broker, cluster.vhost)
 
 
 def test_amqp_1_0_is_redirected(blue, green):

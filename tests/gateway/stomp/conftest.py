@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.gateway.stomp.clients import Bare, Client
+from tests.harness.stomp import Bare, Client
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.gateway.stomp.clients import Client
+from tests.harness.stomp import Client
 from tests.harness.support import eventually
 
 VERSIONS = ["1.0", "1.1", "1.2"]

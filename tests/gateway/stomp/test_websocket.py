@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from websocket import ABNF
 
 from keepwhile.gateway.http.websocket import WebSocket
-from tests.gateway.stomp.clients import PATIENCE_SECONDS, Client, connect_frame, frame
+from tests.harness.stomp import PATIENCE_SECONDS, Client, connect_frame, frame
 from tests.harness.support import unique
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.gateway.stomp.clients import Bare, connect_frame, frame
+from tests.harness.stomp import Bare, connect_frame, frame
 
 
 def send(body=b"", destination="/queue/q", **headers):

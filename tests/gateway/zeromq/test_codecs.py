@@ -15,7 +15,7 @@ from keepwhile.client.messages import Inbox
 from keepwhile.gateway.core.message import Message
 from keepwhile.gateway.core.output import Output
 from keepwhile.gateway.zeromq import content, wire
-from tests.gateway.zeromq.plain import GREETING, READY
+from tests.harness.zeromq import GREETING, READY
 
 
 def read_all(chunks):

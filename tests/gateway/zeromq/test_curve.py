@@ -17,8 +17,8 @@ from keepwhile.gateway.zeromq import wire
 from keepwhile.gateway.zeromq.curve import Curve
 from keepwhile.gateway.zeromq.listener import keep_on_loopback
 from keepwhile.testing import Broker
-from tests.gateway.zeromq.plain import PATIENCE_SECONDS, Dealer
 from tests.harness.support import eventually
+from tests.harness.zeromq import PATIENCE_SECONDS, Dealer
 
 
 def new_keys():

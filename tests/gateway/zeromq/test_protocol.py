@@ -4,10 +4,11 @@ import itertools
 import socket
 
 import msgpack
-import pika
 import pytest
 
-from tests.gateway.zeromq.plain import (
+from tests.harness.amqp091 import connect_pika
+from tests.harness.support import eventually, unique
+from tests.harness.zeromq import (
     GREETING,
     PATIENCE_SECONDS,
     READY,
@@ -15,7 +16,6 @@ from tests.gateway.zeromq.plain import (
     frame,
     until_closed,
 )
-from tests.harness.support import eventually, unique
 
 HELLO = frame(msgpack.packb({"op": "hello", "n": 1, "version": 1}))
 
@@ -196,7 +196,7 @@ def test_replicate_copies_any_encoding_with_its_route_and_facts(broker, dealer, 
     assert dealer.call("replicate", **copy) == []
     assert dealer.call("replicate", **copy)[0]["duplicate"]
     assert dealer.refused("replicate", **copy | {"routes": [b"\x09short"]})["code"] == "invalid"
-    with pika.BlockingConnection(pika.URLParameters(broker.amqp_url)) as connection:
+    with connect_pika(broker) as connection:
         method, properties, body = connection.channel().basic_get(queue, auto_ack=True)
     assert (method.exchange, method.routing_key, method.message_count) == ("orders", "new", 0)
     assert (properties.type, body) == ("order", b"body")

@@ -16,7 +16,7 @@ from keepwhile.store.storage import (
     Writes,
 )
 from keepwhile.store.storage.sqlite import SqliteStorage
-from tests.system.cluster.support import begin_term
+from tests.harness.cluster import begin_term
 
 ANY = 1 << 40
 LARGE = INLINE_BYTES_MAX * 20

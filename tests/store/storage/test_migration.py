@@ -16,8 +16,8 @@ from keepwhile.store.tools import cells_of, entries_of
 from keepwhile.store.tools.backup import back_up
 from keepwhile.store.tools.check_cells import is_format_1_answers
 from keepwhile.store.tools.sqlite import InspectedSqlite
-from tests.system.faults.support import check, findings
-from tests.system.faults.support import database as sqlite_file
+from tests.harness.steps import check, findings
+from tests.harness.steps import database as sqlite_file
 from tests.system.format import postgres_copy, sqlite_copy
 
 VHOST = 1

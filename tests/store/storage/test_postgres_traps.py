@@ -14,9 +14,9 @@ from keepwhile.actors.host.settings import StartupError
 from keepwhile.actors.model.ranges import ENDLESS
 from keepwhile.store.storage import EntryRow, JournalRow, OutcomeUnknown, Payload, Writes
 from keepwhile.testing import Broker, BrokerError
+from tests.harness.cluster import begin_term
 from tests.harness.support import eventually
 from tests.store.storage.relay import Relay
-from tests.system.cluster.support import begin_term
 
 psycopg = pytest.importorskip("psycopg", reason="PostgreSQL tests need the extra 'postgres'")
 

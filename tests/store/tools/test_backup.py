@@ -2,10 +2,10 @@ import stat
 
 import pytest
 
+from tests.harness.steps import connect, findings, keepwhile
 from tests.harness.support import eventually
 from tests.system.chaos.ledger import Fate
 from tests.system.chaos.workload import FLOWS, Workload
-from tests.system.faults.support import connect, findings, keepwhile
 from tests.system.format import sqlite_copy
 
 pytestmark = pytest.mark.long

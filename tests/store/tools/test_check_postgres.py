@@ -1,7 +1,7 @@
 import pytest
 
+from tests.harness.steps import check, connect, findings, keepwhile, take, topic
 from tests.harness.support import eventually
-from tests.system.faults.support import check, connect, findings, keepwhile, take, topic
 
 pytestmark = pytest.mark.long
 

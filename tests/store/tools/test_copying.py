@@ -7,7 +7,7 @@ import pytest
 
 from keepwhile.client import Client
 from keepwhile.store.storage.sqlite import FILE_NAME
-from tests.system.cluster.support import topic_path
+from tests.harness.cluster import topic_path
 
 pytestmark = pytest.mark.long
 

@@ -13,7 +13,8 @@ from rich.progress import track
 from rich.table import Table
 
 from keepwhile.testing import Broker
-from tests.system.chaos.disks import MIB, SmallDisk
+from tests.harness.support import MIB
+from tests.system.chaos.disks import SmallDisk
 from tests.system.chaos.faults import WRITE_FAILED, Faults
 from tests.system.chaos.ledger import Fate
 from tests.system.chaos.workload import Workload

@@ -12,11 +12,11 @@ from functools import partial
 
 import amqp
 import paho.mqtt.client as mqtt
-import pika
 import stomp
 from paho.mqtt.packettypes import PacketTypes
 
 from keepwhile.client import Client, Properties
+from tests.harness.amqp091 import connect_pika
 from tests.harness.support import unique
 from tests.system.chaos.ledger import Fate
 
@@ -112,7 +112,7 @@ class Amqp091Consumer:
             self.tag = method.delivery_tag
 
         self.tag = 0
-        self.connection = pika.BlockingConnection(pika.URLParameters(broker.amqp_url))
+        self.connection = connect_pika(broker)
         self.channel = self.connection.channel()
         self.channel.basic_qos(prefetch_count=_PREFETCH)
         self.channel.basic_consume(name, on_message)

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-MIB = 1024 * 1024
+from tests.harness.support import MIB
 
 
 class SmallDisk:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from keepwhile.testing import BrokerError
-from tests.gateway.http.api import Api, payloads
+from tests.harness.http import Api, payloads
 from tests.harness.postgres import programs
 
 pytestmark = pytest.mark.long

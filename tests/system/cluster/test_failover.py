@@ -11,9 +11,7 @@ from keepwhile.actors.link import curve, frames
 from keepwhile.actors.link.codec import Codec
 from keepwhile.actors.link.sockets import open_socket
 from keepwhile.client import Client
-from tests.harness.launching import Shell, assert_round_trips
-from tests.harness.support import eventually
-from tests.system.cluster.support import (
+from tests.harness.cluster import (
     await_shares,
     owner,
     queue_on,
@@ -21,6 +19,8 @@ from tests.system.cluster.support import (
     topic_path,
     tree_store,
 )
+from tests.harness.launching import Shell, assert_round_trips
+from tests.harness.support import eventually
 from tests.system.cluster.traffic import Traffic
 
 pytestmark = pytest.mark.long

@@ -7,10 +7,9 @@ import pytest
 from keepwhile.actors.model.vocabulary import Code
 from keepwhile.client import Client, Refused
 from keepwhile.testing import Broker
-from tests.gateway.mqtt.conftest import Clients
-from tests.gateway.mqtt.raw import Will
+from tests.harness.cluster import owner, queue_on, stores, topic_path, tree_store
+from tests.harness.mqtt import Clients, Will
 from tests.harness.support import eventually, unique
-from tests.system.cluster.support import owner, queue_on, stores, topic_path, tree_store
 from tests.system.cluster.traffic import Traffic
 
 pytestmark = pytest.mark.long

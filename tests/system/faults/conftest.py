@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.system.faults.support import LeanBroker
+from tests.harness.steps import LeanBroker
 
 
 @pytest.fixture

@@ -3,17 +3,11 @@
 import pika
 import pytest
 
+from tests.harness.amqp091 import connect_pika
+from tests.harness.steps import PATIENCE_SECONDS, PERSISTENT, connect, take, topic
 from tests.harness.support import eventually, unique
 from tests.system.chaos.ledger import Fate
 from tests.system.chaos.workload import FLOWS, Workload
-from tests.system.faults.support import (
-    PATIENCE_SECONDS,
-    PERSISTENT,
-    connect,
-    connect_pika,
-    take,
-    topic,
-)
 
 
 def flows():

@@ -8,8 +8,7 @@ import pytest
 
 from keepwhile.client import Reason, Refused, Rejection
 from keepwhile.testing import BrokerError
-from tests.harness.support import eventually
-from tests.system.faults.support import (
+from tests.harness.steps import (
     PATIENCE_SECONDS,
     LeanBroker,
     check,
@@ -21,6 +20,7 @@ from tests.system.faults.support import (
     take,
     topic,
 )
+from tests.harness.support import eventually
 
 pytestmark = pytest.mark.long
 

@@ -13,8 +13,9 @@ import pytest
 
 from keepwhile.store.disk import Disk
 from keepwhile.store.storage.sqlite import FILE_NAME, SqliteStorage
+from tests.harness.amqp091 import connect_pika
+from tests.harness.steps import PATIENCE_SECONDS, connect
 from tests.harness.support import eventually, unique
-from tests.system.faults.support import PATIENCE_SECONDS, connect, connect_pika
 
 pytestmark = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 

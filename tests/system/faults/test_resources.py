@@ -7,19 +7,18 @@ import pytest
 
 from keepwhile.client import Reason, Rejection
 from keepwhile.store.alarms import memory_bytes
-from tests.harness.support import eventually, unique
-from tests.system.chaos.disks import SmallDisk
-from tests.system.faults.support import (
-    MIB,
+from tests.harness.amqp091 import connect_pika
+from tests.harness.steps import (
     PATIENCE_SECONDS,
     PERSISTENT,
     LeanBroker,
     connect,
-    connect_pika,
     findings,
     take,
     topic,
 )
+from tests.harness.support import MIB, eventually, unique
+from tests.system.chaos.disks import SmallDisk
 
 pytestmark = pytest.mark.long
 

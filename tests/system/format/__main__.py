@@ -17,7 +17,8 @@ from keepwhile.store.metadata.metadata import _change_key
 from keepwhile.store.storage import FORMAT_VERSION
 from keepwhile.store.storage.sqlite import FILE_NAME, SqliteStorage
 from keepwhile.testing import Broker
-from tests.gateway.mqtt.raw import CONNACK, PUBLISH, PUBREC, PUBREL, Raw, Will, connect_packet
+from tests.harness.amqp091 import connect_pika
+from tests.harness.mqtt import CONNACK, PUBLISH, PUBREC, PUBREL, Raw, Will, connect_packet
 from tests.harness.protocols import PROTOCOLS, Letter, Login
 from tests.harness.support import eventually
 from tests.system.format import DAY_SECONDS, HERE, LARGE_BODY, LONG_NAME, MADE_SECONDS, set_clock
@@ -103,7 +104,7 @@ def forwarding(broker, client):
     client.declare_queue("reminders")
     for key in ("remind", "copy"):
         client.bind("later", "reminders", key)
-    with pika.BlockingConnection(pika.URLParameters(broker.amqp_url)) as connection:
+    with connect_pika(broker) as connection:
         channel = connection.channel()
         channel.confirm_delivery()
         delayed = pika.BasicProperties(delivery_mode=2, headers={"x-delay": DAY_MS, "CC": ["copy"]})

@@ -17,7 +17,7 @@ from keepwhile.store.storage import Damaged
 from keepwhile.store.storage.sqlite import SqliteStorage
 from keepwhile.store.storage.structures import CursorState, LogState
 from keepwhile.store.topics.log import VIEW
-from tests.system.faults.support import check, database, flip
+from tests.harness.steps import check, database, flip
 from tests.system.format import sqlite_copy
 
 KEYS = {name: value for name, value in vars(Key).items() if name.isupper()}

@@ -5,9 +5,10 @@ from contextlib import closing
 import pytest
 
 from keepwhile.testing import Broker
-from tests.gateway.mqtt.raw import CONNACK, PUBCOMP, PUBLISH, PUBREC, PUBREL, Raw, connect_packet
+from tests.harness.amqp091 import connect_pika
+from tests.harness.mqtt import CONNACK, PUBCOMP, PUBLISH, PUBREC, PUBREL, Raw, connect_packet
+from tests.harness.steps import connect, take, topic
 from tests.harness.support import eventually
-from tests.system.faults.support import connect, connect_pika, take, topic
 from tests.system.format import (
     DAY_SECONDS,
     LARGE_BODY,

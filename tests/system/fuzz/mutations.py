@@ -3,11 +3,10 @@
 import ast
 import random
 import re
-from pathlib import Path
 
+from tests.harness.support import ROOT
 from tests.system.fuzz.lab import PAUSE
 
-ROOT = Path(__file__).parents[3]
 _EXTREMES = [b"\0", b"\xff", b"\x7f", b"\x80", b"\xff" * 4, b"\x7f" + b"\xff" * 7, b"\0" * 4]
 _NUMBERS = [b"0", b"-1", b"4294967296", b"9" * 18, b"9" * 30]
 _TOKEN = re.compile(rb"[\w.$#+*-]+")

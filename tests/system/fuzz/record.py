@@ -18,8 +18,8 @@ import pika
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 
-from tests.gateway.stomp.clients import Client
 from tests.harness.protocols import Amqp091, Amqp10, Letter, Login, Mqtt, Stomp, ZeroMq
+from tests.harness.stomp import Client
 from tests.system.fuzz.lab import PAUSE, Lab
 
 SEEDS = Path(__file__).parent / "seeds"

@@ -6,7 +6,7 @@ import pytest
 
 from keepwhile.gateway.stomp import content
 from keepwhile.gateway.stomp.connection import StompConnection
-from tests.gateway.stomp.clients import connect_frame, frame
+from tests.harness.stomp import connect_frame, frame
 from tests.system.fuzz.lab import PAUSE, Finding, play
 
 HERE = Path(__file__).parent

@@ -9,9 +9,9 @@ from keepwhile.actors.host.settings import Settings
 from keepwhile.actors.host.settings_file import listening_ports
 from keepwhile.actors.link import curve
 from keepwhile.testing import Broker
+from tests.harness.cluster import stores
 from tests.harness.postgres import USER, Postgres
 from tests.harness.support import eventually
-from tests.system.cluster.support import stores
 from tests.system.hosts.network import network
 
 PATIENCE_SECONDS = 90

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from contextlib import contextmanager
 
-from tests.system.cluster.support import topic_path
+from tests.harness.cluster import topic_path
 from tests.system.hosts.cluster import PROCESSES
 
 

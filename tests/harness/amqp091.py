@@ -8,6 +8,10 @@ import pytest
 from tests.harness.support import eventually
 
 
+def connect_pika(broker, vhost="/"):
+    return pika.BlockingConnection(pika.URLParameters(broker.amqp_url_for(vhost)))
+
+
 def declare(channel, name="q", **arguments):
     """A durable queue. `max_length=1` stands for the argument `x-max-length`."""
     table = {"x-" + key.replace("_", "-"): value for key, value in arguments.items()}

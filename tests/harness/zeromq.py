@@ -1,9 +1,14 @@
 """Clients that know only docs/zeromq-protocol.md, and import nothing of Keepwhile."""
 
 import socket
+from contextlib import ExitStack
 
 import msgpack
+import pytest
 import zmq
+
+from keepwhile.client import Client
+from tests.harness.support import unique
 
 PATIENCE_SECONDS = 15
 GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"NULL".ljust(52, b"\0")
@@ -80,3 +85,27 @@ def until_closed(port, data):
     with socket.create_connection(("127.0.0.1", port), PATIENCE_SECONDS) as raw:
         raw.sendall(data)
         return b"".join(iter(lambda: raw.recv(65536), b""))
+
+
+@pytest.fixture
+def connect(request):
+    """`connect()` gives a client of the shared broker, and `connect(other)` of another one."""
+    with ExitStack() as stack:
+
+        def make(to=None, **options):
+            to = to or request.getfixturevalue("broker")
+            return stack.enter_context(Client(to.zmq_url, **{"timeout": 20, **options}))
+
+        yield make
+
+
+@pytest.fixture
+def client(broker, connect):
+    return connect()
+
+
+@pytest.fixture
+def queue(client):
+    name = client.declare_queue(unique("queue")).name
+    yield name
+    client.delete_queue(name)

@@ -25,8 +25,9 @@ from keepwhile.client import (
     Refused,
     Rejection,
 )
-from tests.gateway.zeromq.plain import Dealer
+from tests.harness.amqp091 import connect_pika
 from tests.harness.support import eventually, unique
+from tests.harness.zeromq import Dealer
 
 FULL = {"x-max-length": 1, "x-overflow": "reject-publish"}
 
@@ -48,7 +49,7 @@ def test_a_message_arrives_with_its_properties(client, queue):
 
 
 def test_messages_cross_to_and_from_amqp(broker, client, queue):
-    with pika.BlockingConnection(pika.URLParameters(broker.amqp_url)) as connection:
+    with connect_pika(broker) as connection:
         channel = connection.channel()
         client.publish(queue, b"out", headers={"a": [1, "b"], "BCC": ["x"]}, reply_to="r")
         _, properties, body = channel.basic_get(queue, auto_ack=True)

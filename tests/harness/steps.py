@@ -1,4 +1,4 @@
-"""Steps that the fault tests share."""
+"""Steps for tests that break a broker, or work on its data folder."""
 
 import json
 import subprocess
@@ -14,7 +14,6 @@ from keepwhile.store.tools.repair import examine
 from keepwhile.testing import Broker
 from tests.harness.support import eventually
 
-MIB = 1024 * 1024
 PATIENCE_SECONDS = 30
 PERSISTENT = pika.BasicProperties(delivery_mode=2)
 
@@ -31,10 +30,6 @@ class LeanBroker(Broker):
 def connect(broker, **options):
     """A client that would not hide a lost connection."""
     return Client(broker.zmq_url, reconnect_seconds=0, timeout=PATIENCE_SECONDS, **options)
-
-
-def connect_pika(broker):
-    return pika.BlockingConnection(pika.URLParameters(broker.amqp_url))
 
 
 def take(client, queue, count):

@@ -1,0 +1,1 @@
+from tests.harness.zeromq import client, connect, queue  # noqa: F401
