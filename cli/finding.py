@@ -8,7 +8,7 @@ from keepwhile.gateway import addresses
 
 
 class Unreachable(click.ClickException):
-    exit_code = 3  # As init scripts report "not running".
+    exit_code = 3  # Init scripts report "not running" with this status.
 
 
 class NotRunningError(Unreachable):

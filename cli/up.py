@@ -55,7 +55,7 @@ def _client_addresses(settings: Settings) -> list[str]:
         if scheme == "zmq":
             scheme = "tcp"
             if not loopback and not settings.curve_key_file:
-                host = "127.0.0.1"  # Where the gateways keep it without CURVE.
+                host = "127.0.0.1"  # Without CURVE, the gateways keep the port there.
         if scheme != "store":
             addresses.append(f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}")
     return addresses

@@ -115,7 +115,7 @@ class AsyncClient:
             math.inf if reconnect_seconds is None else reconnect_seconds,
         )
         if on_blocked is not None:
-            # Not called directly, so that its mistakes cannot upset the engine.
+            # It is called from the loop, so that its mistakes cannot upset the engine.
             self._engine.on_blocked = lambda why: self._call_soon(partial(on_blocked, why))
         self._timeout = timeout
         self._link: Link | None = None
@@ -343,18 +343,18 @@ class AsyncClient:
     async def _submit(
         self, link: Link, count: int, parts: Sequence[tuple[range, native.Request[Any]]]
     ) -> "asyncio.Future[BatchResult]":
-        flight = publishing.Flight(link.loop, count, parts)
-        self._unconfirmed.add(flight.answered)
-        flight.answered.add_done_callback(self._unconfirmed.discard)
-        for call in flight.calls:
+        pending = publishing.PendingBatch(link.loop, count, parts)
+        self._unconfirmed.add(pending.answered)
+        pending.answered.add_done_callback(self._unconfirmed.discard)
+        for call in pending.calls:
             self._engine.submit(call)
-        if not flight.sent.done():
+        if not pending.sent.done():
             try:
-                await link.wait(flight.sent)
+                await link.wait(pending.sent)
             except BaseException:
-                flight.abandon()
+                pending.abandon()
                 raise
-        return flight.answered
+        return pending.answered
 
     # Consuming.
 

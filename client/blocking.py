@@ -54,7 +54,7 @@ class _Worker:
         try:
             return future.result()
         finally:
-            future.cancel()  # After a KeyboardInterrupt.
+            future.cancel()  # It is still running after a KeyboardInterrupt.
 
     def stop(self, client: AsyncClient) -> None:
         if os.getpid() != self._pid:
@@ -106,7 +106,7 @@ class Consumer:
     """Made by `Client.consume`. Iterate over it for messages, or over `batches()`."""
 
     def __init__(self, client: "Client", consumer: AsyncConsumer) -> None:
-        self._client = client  # Which closes when nothing refers to it.
+        self._client = client  # A client closes when nothing refers to it.
         self._consumer = consumer
         self._inbox = consumer._inbox
 
@@ -185,7 +185,7 @@ class Client:
             on_blocked=on_blocked,
         )
         self._worker = _Worker()
-        # Also runs when the program ends, so that its last acks are not lost.
+        # This also runs when the program ends, so that its last acks are not lost.
         self._finalize = weakref.finalize(self, self._worker.stop, self._client)
         try:
             self._worker.run(self._client.connect())

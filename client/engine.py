@@ -24,7 +24,7 @@ from keepwhile.client.topology import Declarations
 log = logging.getLogger("keepwhile.client")
 
 _RETRY_SECONDS = 0.2
-# Why a connection may end that another one can take over from.
+# After a connection has ended for one of these reasons, a new one can carry on.
 _PASSING = (Code.SHUTDOWN, Code.UNAVAILABLE, Code.TIMEOUT, Code.FORCED, Code.LIMIT, Code.MOVED)
 # Until the broker has noticed that our old connection is gone, that one is in our way.
 _WORTH_RETRYING = (Code.LOCKED, Code.EXCLUSIVE, Code.UNAVAILABLE)
@@ -48,7 +48,7 @@ class ConnectionLost(ConnectionError):
 
 class State(Enum):
     DOWN = auto()
-    RESTORING = auto()  # Logging in, then declaring and consuming again.
+    RESTORING = auto()  # It logs in, and then declares and consumes again.
     UP = auto()
     CLOSED = auto()
 
@@ -56,7 +56,7 @@ class State(Enum):
 @dataclass(slots=True, eq=False)
 class Call:
     request: native.Request[Any]
-    on_answer: Callable[[Any], None]  # With the result, or an exception.
+    on_answer: Callable[[Any], None]  # It gets the result, or an exception.
     on_sent: Callable[[], None] | None = None
     inbox: Inbox | None = None
     resent: bool = False
@@ -65,10 +65,16 @@ class Call:
 
 
 class Engine:
+    """Owns a client's unanswered calls, its consumers, and what it has declared.
+
+    Each call that is not abandoned gets one answer. Calls are sent only while the state is UP, and
+    one that a lost connection left unanswered is sent again only if it is repeatable.
+    """
+
     def __init__(self, address: str, hello: native.Hello, reconnect_seconds: float) -> None:
         self.address = address
         self.state = State.DOWN
-        self.error: Exception | None = None  # Why it is CLOSED.
+        self.error: Exception | None = None  # This says why it is CLOSED.
         self.blocked: str | None = None
         self.welcome: native.Welcome | None = None
         self.reconnects = 0
@@ -174,7 +180,8 @@ class Engine:
     def _send_step(self) -> None:
         step = self._steps[0]
         if step.inbox is not None:
-            step.request = self._resumed(step.inbox)  # Only now, as it may name an age.
+            # It is made only now, because it may name an age.
+            step.request = self._resumed(step.inbox)
         self._send(step)
 
     def _resumed(self, inbox: Inbox) -> native.Consume:
@@ -191,7 +198,7 @@ class Engine:
         if start == "first" or isinstance(start, datetime):
             return request
         # All since it attached. An age needs no agreement between our clock and the broker's.
-        return replace(request, start=f"{math.ceil(self._now - inbox.attached_at) + 1}s")
+        return replace(request, start=f"{math.ceil(self._now - inbox.first_attached_at) + 1}s")
 
     def _stepped(self, answer: Any) -> None:
         step = self._steps[0]
@@ -279,7 +286,7 @@ class Engine:
             self._inboxes.pop(inbox.number, None)
             on_answer(None)
         else:
-            # In this order, or what it gives back would come straight to it again.
+            # The cancel goes first, or what the consumer gives back would come straight to it.
             self.submit(Call(native.Cancel(inbox.number), on_answer))
             self._end(inbox, None)
 
@@ -342,7 +349,7 @@ class Engine:
             inbox.active = result.active
             if result.subscription is None:
                 inbox.next_position = result.position
-                inbox.attached_at = min(inbox.attached_at, self._now)
+                inbox.first_attached_at = min(inbox.first_attached_at, self._now)
         else:
             for run in result.runs:
                 inbox.add(run)

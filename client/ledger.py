@@ -24,7 +24,7 @@ class Ledger:
         self._sent = RangeSet()
         self._confirmed = RangeSet()
         self._seen = RangeSet()
-        # By stream: the first id of each batch, and when it was sent.
+        # Each stream has the first id of each of its batches, and when that was sent.
         self._batches: dict[int, tuple[list[int], list[float]]] = {}
         self._highest: dict[tuple[int, int], int] = {}
         self._latencies_us: Counter[int] = Counter()
@@ -32,7 +32,7 @@ class Ledger:
         self.duplicated = self.corrupted = self.out_of_order = 0
 
     def bodies(self, first: int, count: int) -> list[bytes]:
-        # All in C loops, as the test must cost less than the broker that it shares a machine with.
+        # These loops run in C, as the test must cost less than the broker on the same machine.
         at = first % len(self._fillers)
         fillers = chain(self._fillers[at : at + count], cycle(self._fillers))
         return list(map(add, map(_pack_id, range(first, first + count)), fillers))

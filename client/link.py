@@ -106,7 +106,7 @@ class Link:
             self._tick_timer.cancel()
             resolve(self._first_up, None)
         else:
-            # Spread out, as all the clients of a gateway lose it at the same moment.
+            # The delays differ, since all the clients of a gateway lose it at the same moment.
             delay = self._backoff * random.uniform(0.5, 1)
             self._backoff = min(2 * self._backoff, _BACKOFF_SECONDS_MAX)
             self._dial_timer = self.loop.call_later(delay, self._dial)
@@ -163,7 +163,7 @@ class Link:
         left: asyncio.Future[None] = self.loop.create_future()
 
         def answered(_answer: Any) -> None:
-            # At once, or the broker's hanging up would be taken for a fault.
+            # It closes at once, or the broker's hanging up would be taken for a fault.
             self.engine.close(ConnectionLost("the client is closed"))
             resolve(left, None)
 

@@ -18,13 +18,13 @@ _serials = count()
 _decode_properties = msgpack.Decoder(Properties).decode
 
 
-class _Held:
+class _ReceivedRun:
     """A run of deliveries, with a byte for each that says whether it is settled."""
 
     __slots__ = ("inbox", "open", "run", "serial", "settled")
 
     def __init__(self, inbox: "Inbox | None", run: Run) -> None:
-        self.inbox = inbox  # None if it cannot be settled.
+        self.inbox = inbox  # A run that was only peeked at has none.
         self.serial = next(_serials)
         self.run = run
         self.open = len(run.bodies)
@@ -33,7 +33,7 @@ class _Held:
 
 class _Settleable:
     __slots__ = ("_end", "_first", "_held")
-    _held: _Held
+    _held: _ReceivedRun
     _first: int
     _end: int
 
@@ -75,7 +75,7 @@ class Message(_Settleable):
 
     __slots__ = ("_properties", "body")
 
-    def __init__(self, held: _Held, index: int) -> None:
+    def __init__(self, held: _ReceivedRun, index: int) -> None:
         self._held, self._first, self._end = held, index, index + 1
         self._properties: Properties | None = None
         self.body: bytes = held.run.bodies[index]
@@ -138,7 +138,7 @@ class Batch(_Settleable):
 
     __slots__ = ("bodies",)
 
-    def __init__(self, held: _Held, first: int) -> None:
+    def __init__(self, held: _ReceivedRun, first: int) -> None:
         self._held, self._first, self._end = held, first, len(held.run.bodies)
         self.bodies: list[bytes] = held.run.bodies[first:]
 
@@ -153,7 +153,7 @@ class Batch(_Settleable):
 
 
 def peeked(runs: list[Run]) -> list[Message]:
-    return [message for run in runs for message in Batch(_Held(None, run), 0)]
+    return [message for run in runs for message in Batch(_ReceivedRun(None, run), 0)]
 
 
 class Inbox:
@@ -168,15 +168,15 @@ class Inbox:
         self.active = True
         self.ended = request is None
         self.error: Exception | None = None
-        # Only for a private cursor, which the broker forgets with the connection.
+        # These three let a private cursor resume, since the broker forgets it with the connection.
         self.next_position: int | None = None
         self.last_time_ms: int | None = None
-        self.attached_at = float("inf")  # For the first time, by the engine's clock.
+        self.first_attached_at = float("inf")
         self._on_settled = on_settled
         self._lock = threading.RLock()
-        self._ready: deque[_Held] = deque()
-        self._taken = 0  # Of the first that is ready.
-        self._unsettled: dict[_Held, None] = {}  # In the order of arrival.
+        self._ready: deque[_ReceivedRun] = deque()
+        self._taken = 0  # So many of the first ready run have been handed out.
+        self._unsettled: dict[_ReceivedRun, None] = {}  # They are in the order of arrival.
         self._settles: list[Settle] = []
         self._connected_at = 0  # Runs with a lower serial came on an earlier connection.
 
@@ -190,7 +190,7 @@ class Inbox:
             return self.ended and not self._unsettled and not self._settles
 
     def add(self, run: Run) -> None:
-        held = _Held(self, run)
+        held = _ReceivedRun(self, run)
         if self.next_position is not None:
             self.next_position = max(self.next_position, run.position + held.open)
             self.last_time_ms = run.time_ms
@@ -237,7 +237,7 @@ class Inbox:
                 self._taken = 0
 
     def settle(
-        self, held: _Held, first: int, end: int, outcome: Settlement, cumulative: bool
+        self, held: _ReceivedRun, first: int, end: int, outcome: Settlement, cumulative: bool
     ) -> bool:
         with self._lock:
             if held.serial < self._connected_at:
@@ -245,7 +245,7 @@ class Inbox:
             was_idle = not self._settles
             found = False
             if cumulative:
-                # By arrival, not by position: a redelivery that is still unread has a low one.
+                # This goes by arrival, since a redelivery that is still unread has a low position.
                 first = 0
                 for earlier in list(takewhile(lambda e: e.serial < held.serial, self._unsettled)):
                     found |= self._mark(earlier, 0, len(earlier.settled), outcome)
@@ -254,7 +254,7 @@ class Inbox:
             self._on_settled(self)
         return found
 
-    def _mark(self, held: _Held, first: int, end: int, outcome: Settlement) -> bool:
+    def _mark(self, held: _ReceivedRun, first: int, end: int, outcome: Settlement) -> bool:
         settled, position, was_open = held.settled, held.run.position, held.open
         while (first := settled.find(0, first, end)) >= 0:
             stop = settled.find(1, first, end)

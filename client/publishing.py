@@ -50,7 +50,7 @@ class PublishResult:
     rejections: tuple[Rejection, ...] = ()  # Other queues that it was routed to have it.
     unroutable: bool = False
     duplicate: bool = False  # A queue knew its producer and sequence. That counts as accepted.
-    resent: bool = False  # Sent again after a lost connection, so a queue may have it twice.
+    resent: bool = False  # It was sent again after a reconnect, so a queue may have it twice.
     error: Refused | None = None
 
     @property
@@ -75,7 +75,7 @@ class BatchResult(Sequence[PublishResult]):
     """A `PublishResult` for each message. It is true if all were accepted."""
 
     size: int
-    # By index, the messages that were not simply accepted.
+    # This holds the messages that were not simply accepted, by their index.
     problems: dict[int, PublishResult] = field(default_factory=dict)
 
     @property
@@ -231,7 +231,7 @@ def requests(
     return made
 
 
-class Flight:
+class PendingBatch:
     """The requests that carry one batch, from before they are sent until all are answered."""
 
     def __init__(

@@ -27,7 +27,7 @@ _CALM_SECONDS = 1.0
 
 
 def fixed_dial(settings: Settings) -> Dial | None:
-    """None in a cluster, where `Discovery` must run."""
+    """Returns None in a cluster, where `Discovery` must run."""
     return None if is_clustered(settings) else partial(Dialer, runtime.store_endpoint(settings))
 
 
@@ -78,7 +78,7 @@ class Discovery:
                     await self._look(stores)
                 except Unreachable as error:
                     self._report(f"waiting for the database: {error}")
-                except Exception as error:  # Such as a map of a newer format.
+                except Exception as error:  # The map may have a newer format.
                     self._report(f"cannot follow the cluster's map: {error!r}")
             await asyncio.sleep(_URGENT_SECONDS)
 

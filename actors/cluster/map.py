@@ -23,7 +23,7 @@ EPOCHS_PER_TERM = 10_000_000
 
 
 def bundle_of(node_id: int) -> int:
-    # Multiplied, because the ids of topics often come at a fixed stride.
+    # The id is hashed, because the ids of topics often come at a fixed stride.
     return (node_id * 0x9E3779B97F4A7C15 & 0xFFFFFFFFFFFFFFFF) * BUNDLES >> 64
 
 
@@ -51,7 +51,7 @@ def _folder_id(settings: Settings) -> str:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     path, drawn = folder / "node-id", secrets.token_hex(3)
     if not path.exists():
-        # Linked into place, so that processes which start together agree on a whole one.
+        # It is linked into place, so that processes which start together agree on a whole one.
         draft = folder / f"node-id.{drawn}"
         draft.write_text(drawn)
         try:

@@ -85,7 +85,7 @@ def claim_slot(settings: Settings, role: str) -> Slot:
     # systemd-tmpfiles leaves a locked folder alone, however old its files are.
     for kept in (folder.parent, folder):
         _try_lock(os.open(kept, os.O_RDONLY), fcntl.LOCK_SH)
-    with _turn(folder):
+    with _locked(folder):
         (folder / "data-dir").write_bytes(os.fsencode(data_path(settings)))
         for index in itertools.count():
             descriptor = _open(folder / f"{role}-{index}.slot")
@@ -115,7 +115,7 @@ def forget_broker(settings: Settings) -> None:
     """Remove the runtime files of a broker that has ended, and the port locks that nobody holds."""
     if not running_processes(settings):
         shutil.rmtree(runtime_dir(settings), ignore_errors=True)
-    with _turn(_user_dir()):
+    with _locked(_user_dir()):
         for path in _user_dir().glob("port-*"):
             descriptor = _open(path)
             if _try_lock(descriptor, fcntl.LOCK_EX):
@@ -132,7 +132,7 @@ def listen(settings: Settings, port_setting: str) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise StartupError(f"{where}: the host setting is not a known address: {error}") from None
     try:
-        with _turn(_user_dir()):
+        with _locked(_user_dir()):
             _claim_port(settings, family, address, where)
             return _bind(family, address, shared=True)
     except OSError as error:
@@ -158,7 +158,7 @@ def tune_process() -> None:
 
 
 def _user_dir() -> Path:
-    # Not TMPDIR or XDG_RUNTIME_DIR: a service and a login shell must find the same folder.
+    # It ignores TMPDIR and XDG_RUNTIME_DIR, since a service and a login shell must share it.
     return _private_folder(Path(f"/tmp/keepwhile-{os.geteuid()}"))
 
 
@@ -206,7 +206,7 @@ def _create_durably(folder: Path) -> None:
 
 def _slot_holders(folder: Path) -> list[RunningProcess]:
     holders = []
-    with _turn(folder):
+    with _locked(folder):
         for path in folder.glob("*.slot"):
             descriptor = _open(path)
             if not _try_lock(descriptor, fcntl.LOCK_SH):
@@ -272,7 +272,7 @@ def _bind(family: int, address: Any, shared: bool) -> socket.socket:
 
 
 @contextmanager
-def _turn(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
     """Take turns over a folder's locks, so that looking at one never makes it seem taken."""
     descriptor = _open(folder / "turn.lock")
     try:

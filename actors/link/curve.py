@@ -79,7 +79,7 @@ def read_key_file(path: str | os.PathLike[str]) -> KeyPair:
 
 
 def server_keys(settings: Settings) -> ServerKeys | None:
-    """None if CURVE is off. Half a configuration is an error, never an open door."""
+    """Returns None if CURVE is off. Half a configuration is an error, never an open door."""
     if not settings.curve_key_file:
         if settings.curve_allowed_keys:
             raise StartupError("curve_allowed_keys is set, but curve_key_file is not")

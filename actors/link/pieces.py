@@ -40,7 +40,7 @@ class Joiner:
     """Undoes `cut` for the messages of one connection."""
 
     def __init__(self) -> None:
-        self._sizes: list[int] = []  # Those of the parts that are not whole yet, last first.
+        self._sizes: list[int] = []  # These parts are not whole yet, and the next is last.
         self._parts: list[Buffer] = []
         self._part = bytearray()
 

@@ -107,7 +107,7 @@ class Dealer:
         self._on_message = on_message
         self._on_event = on_event
         self._open = True
-        self._reading = False  # Whether `_read` is running or due, and will look at the socket.
+        self._reading = False  # While `_read` runs or is due, it will look at the socket.
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(socket.fileno(), self._read)
         self._loop.add_reader(self._monitor.descriptor, self._watch)

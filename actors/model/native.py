@@ -17,7 +17,7 @@ PROPERTIES_BYTES_PER_PUBLISH_MAX = 4 * 1024 * 1024
 # Free-form values take up to 72 times their wire size once decoded, so only publishes, which
 # have none, may be larger than this.
 REQUEST_BYTES_MAX = 256 * 1024
-# What a publish takes from the credit, beyond its frame's size, for the broker's records of it.
+# A publish takes this much credit beyond its frame's size, for the broker's records of it.
 PUBLISH_COST_BYTES = 1024
 
 R = TypeVar("R")
@@ -100,7 +100,7 @@ class Run(Struct):
     delivery_count: int
     exchanges: list[str]
     routing_keys: list[str]
-    properties: list[bytes]  # Empty if no message has any.
+    properties: list[bytes]  # It is empty if no message has any.
     bodies: list[bytes]
 
 
@@ -156,7 +156,7 @@ class Problem(Struct):
 
 
 class Attached(Struct):
-    subscription: str | None  # None for a private cursor.
+    subscription: str | None  # A private cursor has none.
     position: int
     active: bool
 
@@ -172,7 +172,7 @@ class Fetched(Struct):
 class Request(
     Struct, Generic[R], tag_field="op", kw_only=True, omit_defaults=True, forbid_unknown_fields=True
 ):
-    # Whether it may be sent again when its outcome is unknown.
+    # A repeatable request may be sent again when its outcome is unknown.
     repeatable: ClassVar[bool] = True
     n: int = 0
 

@@ -57,7 +57,7 @@ def delete(api: Api, kind: str, name: str, dry_run: bool, force: bool) -> None:
 
 
 def delete_command(kind: str, verb: str = "delete") -> click.Command:
-    """The same, for a subject's own group."""
+    """Makes the `delete` command of one subject's group."""
 
     def run(api: Api, name: str, **flags: bool) -> None:
         _delete(api, kind, name, **flags)

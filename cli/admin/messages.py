@@ -140,7 +140,7 @@ def consume(
     taken = 0
     with progress_bar("Consuming", wanted > 1 and not sys.stdout.isatty()) as advance:
         while taken < wanted:
-            # Slowly at first, so that little is lost if the reader has gone.
+            # It starts slowly, so that little is lost if the reader has gone.
             request["count"] = min(wanted - taken, taken + 1, _FETCHED_AT_ONCE)
             messages = api.call("POST", api.at("queues", queue, "get"), request)
             for message in messages:
