@@ -54,7 +54,7 @@ async def _serve(
     dial = fixed_dial(settings)
     core = Core(settings, actor.name, dial, Clock())
     if dial is None:
-        core.spawn(Discovery(settings).follow(lambda: core.stores))
+        core.spawn(Discovery(settings).follow(core.stores))
     # Loading the protocols now overlaps with the store's start.
     modules = [
         importlib.import_module(f"keepwhile.gateway.{each[0]}.listener") for each in listeners

@@ -19,7 +19,7 @@ async def _serve(settings: Settings, actor: Actor) -> None:
     dial = fixed_dial(settings)
     scheduler = Scheduler(settings, actor.name, dial)
     if dial is None:
-        following = asyncio.create_task(Discovery(settings).follow(lambda: scheduler.stores))
+        following = asyncio.create_task(Discovery(settings).follow(scheduler.stores))
 
     async def start() -> str:
         return f"running {len(scheduler.runners)} jobs"

@@ -61,15 +61,14 @@ class Discovery:
         self._keys = cluster_keys(settings)
         self._problem = ""
 
-    async def follow(self, current: Callable[[], Stores]) -> None:
+    async def follow(self, stores: Stores) -> None:
         """Runs until it is cancelled."""
         from keepwhile.actors.cluster.directory import Unreachable
 
+        assert isinstance(stores, ClusterStores)
         loop = asyncio.get_running_loop()
         looked_at = 0.0
         while True:
-            stores = current()
-            assert isinstance(stores, ClusterStores)
             if loop.time() - looked_at > _CALM_SECONDS or not all(
                 each.leased for each in stores.links
             ):

@@ -28,7 +28,7 @@ def fuzz(target, seconds):
 
     from tests.system.fuzz.mutations import mutator
 
-    corpus, found = HERE.parent.parent / "build" / "fuzz" / target, HERE / "found" / target
+    corpus, found = HERE.parents[2] / "build" / "fuzz" / target, HERE / "found" / target
     for folder in (corpus, found):
         folder.mkdir(parents=True, exist_ok=True)
     options = [

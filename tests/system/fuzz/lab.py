@@ -40,7 +40,7 @@ TARGETS = {
     "websocket": lambda core, wire: WebSocket(
         wire, core.transport(StompConnection(core.front)), split_written, PEER
     ),
-    "zeromq": lambda core, _: NativeConnection(core),
+    "zeromq": lambda core, _: NativeConnection(core.front),
 }
 
 _SETTINGS = Settings(default_user="")
