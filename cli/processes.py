@@ -87,8 +87,10 @@ def _stop_with_stdin() -> None:
 
 def _read_headers(encoding: int, properties: bytes, body: bytes) -> dict[str, Any]:
     # The store parses no protocol, and most stores never need this, so it borrows it late.
+    from keepwhile.gateway.contents import register_contents
     from keepwhile.gateway.core.encodings import read_headers
 
+    register_contents()
     return read_headers(encoding, properties, body)
 
 

@@ -13,8 +13,10 @@ from keepwhile.actors.host import runtime
 from keepwhile.actors.host.clock import Clock
 from keepwhile.actors.host.settings import Settings
 from keepwhile.gateway import addresses
+from keepwhile.gateway.contents import register_contents
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.listening import Stop
+from keepwhile.gateway.core.memory import watch_memory
 from keepwhile.gateway.mqtt.listener import sweep_retained
 from keepwhile.gateway.replication.remote import MakeClient
 from keepwhile.gateway.replication.replicators import Replicators
@@ -51,6 +53,7 @@ async def _serve(
     listeners: list[tuple[str, socket.socket, ssl.SSLContext | None]],
     make_client: MakeClient,
 ) -> None:
+    register_contents()
     dial = fixed_dial(settings)
     core = Core(settings, actor.name, dial, Clock())
     if dial is None:
@@ -70,6 +73,7 @@ async def _serve(
             stops.append(await module.serve(core, bound, tls))
         core.spawn(sweep_retained(core))
         stops.append(Replicators(core, make_client).stop)
+        core.spawn(watch_memory(settings, actor.name, core.all_alarms.set_own))
         addresses.note(settings, actor.slot.name)
         return "serving clients"
 

@@ -1,37 +1,20 @@
 """Watches memory and disk space."""
 
-import contextlib
-from pathlib import Path
-
 import psutil
 
+from keepwhile.actors.host.memory import alarm_bytes
 from keepwhile.actors.host.settings import MIB, Settings
 from keepwhile.actors.host.tuning import return_free_memory
 from keepwhile.store.store import Store
 
 _CHECK_SECONDS = 0.1
 _IDLE_CHECK_SECONDS = 1.0
-_SHARE_OF_MEMORY = 0.6
-
-
-def memory_bytes(root: Path = Path("/")) -> int:
-    """The machine's memory or, if lower, the limit of a container or service that we run in."""
-    limits = [psutil.virtual_memory().total]
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            for folder in (Path(group), *Path(group).parents):
-                with contextlib.suppress(OSError, ValueError):  # No limit reads "max".
-                    path = root / "sys/fs/cgroup" / controllers / str(folder).lstrip("/") / name
-                    limits.append(int(path.read_text()))
-    return min(limits)
 
 
 class Alarms:
     def __init__(self, settings: Settings) -> None:
         self._process = psutil.Process()
-        self._memory_max = settings.memory_alarm_bytes or int(memory_bytes() * _SHARE_OF_MEMORY)
+        self._memory_max = alarm_bytes(settings)
         self._disk_min = settings.disk_free_min_bytes
         self._checked_at = 0.0
 

@@ -7,6 +7,7 @@ import hypothesis
 import pika
 import pytest
 
+from keepwhile.gateway.contents import register_contents
 from keepwhile.testing import Broker
 from tests.harness.amqp091 import connect_pika
 from tests.harness.http import Api
@@ -27,6 +28,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("repeatable")
+
+register_contents()
 
 # The brokers that the running test can reach, and where their logs ended when it began.
 _BROKERS = pytest.StashKey[dict[Broker, int]]()

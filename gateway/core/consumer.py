@@ -218,7 +218,7 @@ class Consumer:
         self.account.delivered += count
         self.reached = max(self.reached, position + count)
         self._bytes_spent += weight
-        if weight > count * _LARGE_MESSAGE_BYTES:
+        if weight > count * _LARGE_MESSAGE_BYTES and len(messages.bodies[0]) > _LARGE_MESSAGE_BYTES:
             self._window_max = _WINDOW_BYTES_MAX_IF_LARGE
         self._hand_over(delivery)
 

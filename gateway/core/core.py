@@ -60,7 +60,7 @@ class Core:
         self.sessions = Sessions(services)
         self.transports = Transports(services)
         self.front = Front(services, self.logins, self.sessions)
-        self._alarms = Alarms(services.pressure, services.appends, self.stores)
+        self.all_alarms = Alarms(services.pressure, services.appends, self.stores)
         self._dispatch = Dispatch(services.consumers, self.replica)
         self._timer = Timer(services.turns, self._tick)
         self._timer.start(TICK_MS)
@@ -165,7 +165,7 @@ class Core:
         elif isinstance(notice, frames.Alarms):
             self.clock.offset_ms = notice.clock_offset_ms
             self._dispatch.set_clock_offset(notice.clock_offset_ms)
-            self._alarms.set_for_store(link, notice.reasons)
+            self.all_alarms.set_for_store(link, notice.reasons)
         elif isinstance(notice, frames.Called):
             self.spawn(self._answer(link, notice))
 

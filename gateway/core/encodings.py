@@ -1,9 +1,10 @@
-"""Each protocol's way to and from the neutral form: the module `content` in its folder."""
+"""The way to and from the neutral form. `gateway/contents.py` hands it each protocol's codec."""
 
-import functools
-import importlib
+# Compiled by mypyc.
+
 import logging
-from typing import Any, Protocol, cast
+from collections.abc import Callable
+from typing import Any, Final
 
 from keepwhile.actors.model.messages import Messages
 from keepwhile.actors.model.vocabulary import Encoding
@@ -11,30 +12,34 @@ from keepwhile.gateway.core.message import Message, added_headers
 
 log = logging.getLogger(__name__)
 
-_FOLDERS = {
-    Encoding.AMQP091: "amqp091",
-    Encoding.AMQP10: "amqp10",
-    Encoding.MQTT: "mqtt",
-    Encoding.STOMP: "stomp",
-    Encoding.NATIVE: "zeromq",
-}
+
+class Content:
+    """`encode` gives properties and body, and leaves out what its protocol cannot carry."""
+
+    def __init__(
+        self,
+        decode: Callable[[bytes, bytes], Message],
+        encode: Callable[[Message], tuple[bytes, bytes]],
+    ) -> None:
+        self.decode = decode
+        self.encode = encode
 
 
-class Content(Protocol):
-    def decode(self, properties: bytes, body: bytes) -> Message: ...
-
-    def encode(self, message: Message) -> tuple[bytes, bytes]:
-        """Properties and body. Never fails: what the protocol cannot carry is left out."""
+_CONTENTS: Final[dict[int, Content]] = {}
 
 
-@functools.cache
+def register(encoding: Encoding, codec: Content) -> None:
+    _CONTENTS[encoding] = codec
+
+
 def content(encoding: Encoding) -> Content:
-    return cast(Content, importlib.import_module(f"keepwhile.gateway.{_FOLDERS[encoding]}.content"))
+    return _CONTENTS[encoding]
 
 
 def decode(encoding: Encoding, properties: bytes, body: bytes) -> Message:
+    codec = content(encoding)
     try:
-        return content(encoding).decode(properties, body)
+        return codec.decode(properties, body)
     except Exception as error:
         # One publisher's message must not cost a consumer its connection.
         log.warning("a message's %s properties are unreadable: %r", encoding.name, error)
@@ -45,11 +50,13 @@ def neutral(messages: Messages, index: int) -> Message:
     """One message, with what the broker has added to it."""
     message = decode(messages.encoding, messages.properties[index], messages.bodies[index])
     message.persistent = messages.persistent
-    message.headers.pop("BCC", None)
-    facts = messages.facts_at(index)
-    if facts.deaths:
-        message.ttl_ms = None
-    message.headers.update(added_headers(facts))
+    if "BCC" in message.headers:
+        del message.headers["BCC"]
+    facts = None if messages.facts is None else messages.facts[index]
+    if facts is not None and (facts.deaths or facts.annotations):
+        message.headers.update(added_headers(facts))
+        if facts.deaths:
+            message.ttl_ms = None
     return message
 
 

@@ -2,27 +2,39 @@
 
 # Compiled by mypyc.
 
+import asyncio
 from collections.abc import Callable
 from typing import Final
 
-OUTPUT_BYTES_MAX: Final = 256 * 1024 * 1024
+from keepwhile.actors.host.memory import alarm_bytes, resident_bytes
+from keepwhile.actors.host.settings import MIB, Settings
+from keepwhile.actors.host.tuning import return_free_memory
+
+OUTPUT_BYTES_MAX: Final = 256 * MIB
+_WATCH_SECONDS: Final = 0.5
 
 
-def resident_bytes() -> int:
-    import psutil
-
-    return int(psutil.Process().memory_info().rss)
+async def watch_memory(
+    settings: Settings, name: str, set_alarms: Callable[[list[str]], None]
+) -> None:
+    """Runs until it is cancelled. What the gateway needs in order to start is not counted."""
+    limit, at_start = alarm_bytes(settings), resident_bytes()
+    reason = f"low on memory: {name} has grown by over {limit // MIB} MiB"
+    while True:
+        await asyncio.sleep(_WATCH_SECONDS)
+        if resident_bytes() - at_start > limit:
+            return_free_memory()
+        set_alarms([reason] if resident_bytes() - at_start > limit else [])
 
 
 class OutputBudget:
     """While it is spent, large deliveries wait, and clients that read nothing are cut off."""
 
-    def __init__(self, measure: Callable[[], int] = resident_bytes) -> None:
+    def __init__(self) -> None:
         self.bytes_max = OUTPUT_BYTES_MAX
         self.unread_bytes = 0  # What congested connections have yet to send.
-        self._measure = measure
 
     @property
     def spent(self) -> bool:
         # Subscribers mostly share a large body, and then the sum overstates what it costs.
-        return self.unread_bytes > self.bytes_max and self._measure() > self.bytes_max
+        return self.unread_bytes > self.bytes_max and resident_bytes() > self.bytes_max

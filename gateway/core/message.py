@@ -1,9 +1,10 @@
 """The neutral form, through which a message passes to a consumer of another protocol."""
 
-from dataclasses import dataclass, field
+# Compiled by mypyc.
+
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from keepwhile.actors.model.messages import (
     KEY_BYTES_MAX,
@@ -31,27 +32,65 @@ _EXTRA_KEYS_MAX = 1000
 _INT64_MAX = (1 << 63) - 1
 
 
-@dataclass(slots=True)
+# "text" is known to be UTF-8; "amqp" is encoded AMQP 1.0 body sections.
+BodyKind = Literal["data", "text", "amqp"]
+
+
 class Message:
     """Header values are None, bool, int, float, Decimal, str, bytes, datetime, list or dict."""
 
-    body: bytes = b""
-    # "text" is known to be UTF-8; "amqp" is encoded AMQP 1.0 body sections.
-    body_kind: Literal["data", "text", "amqp"] = "data"
-    headers: dict[str, Any] = field(default_factory=dict)
-    persistent: bool = False
-    priority: int | None = None
-    ttl_ms: int | None = None
-    message_id: str | bytes | None = None
-    correlation_id: str | bytes | None = None
-    reply_to: str | None = None  # A queue's name.
-    reply_topic: str | None = None  # An MQTT topic name.
-    content_type: str | None = None
-    content_encoding: str | None = None
-    timestamp_ms: int | None = None
-    type: str | None = None
-    app_id: str | None = None
-    user_id: str | None = None
+    # It is no dataclass, whose constructor would stay interpreted in the compiled build.
+    def __init__(
+        self,
+        body: bytes = b"",
+        body_kind: BodyKind = "data",
+        headers: dict[str, Any] | None = None,
+        persistent: bool = False,
+        priority: int | None = None,
+        ttl_ms: int | None = None,
+        message_id: str | bytes | None = None,
+        correlation_id: str | bytes | None = None,
+        reply_to: str | None = None,
+        reply_topic: str | None = None,
+        content_type: str | None = None,
+        content_encoding: str | None = None,
+        timestamp_ms: int | None = None,
+        type: str | None = None,
+        app_id: str | None = None,
+        user_id: str | None = None,
+    ) -> None:
+        self.body = body
+        self.body_kind = body_kind
+        self.headers: dict[str, Any] = {} if headers is None else headers
+        self.persistent = persistent
+        self.priority = priority
+        self.ttl_ms = ttl_ms
+        self.message_id = message_id
+        self.correlation_id = correlation_id
+        self.reply_to = reply_to  # A queue's name.
+        self.reply_topic = reply_topic  # An MQTT topic name.
+        self.content_type = content_type
+        self.content_encoding = content_encoding
+        self.timestamp_ms = timestamp_ms
+        self.type = type
+        self.app_id = app_id
+        self.user_id = user_id
+
+    def _fields(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in _FIELDS}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Message) and self._fields() == other._fields()
+
+    def __repr__(self) -> str:
+        return f"Message({self._fields()})"
+
+
+_FIELDS: Final = (
+    *("body", "body_kind", "headers", "persistent", "priority", "ttl_ms", "message_id"),
+    *("correlation_id", "reply_to", "reply_topic", "content_type", "content_encoding"),
+    *("timestamp_ms", "type", "app_id", "user_id"),
+)
 
 
 def _text(value: Any, bytes_max: int) -> str | None:

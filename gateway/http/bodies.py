@@ -1,7 +1,6 @@
 """Messages as JSON, to and from the neutral form."""
 
 import base64
-import dataclasses
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -67,9 +66,8 @@ def from_json(properties: Properties, body: bytes) -> Message:
 def publishable(exchange: str, key: str, message: Message) -> Messages:
     facts = facts_of(message.headers, message.priority, message.ttl_ms)
     # Blind copies are for routing only.
-    headers = {name: value for name, value in message.headers.items() if name != "BCC"}
-    content = encodings.content(Encoding.AMQP091)
-    properties, body = content.encode(dataclasses.replace(message, headers=headers))
+    message.headers.pop("BCC", None)
+    properties, body = encodings.content(Encoding.AMQP091).encode(message)
     route = make_route(short(exchange, "the exchange"), short(key, "the routing key"))
     return Messages(Encoding.AMQP091, message.persistent, [route], [properties], [body], [facts])
 

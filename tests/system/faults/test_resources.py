@@ -5,8 +5,8 @@ import os
 import psutil
 import pytest
 
+from keepwhile.actors.host.memory import memory_bytes
 from keepwhile.client import Reason, Rejection
-from keepwhile.store.alarms import memory_bytes
 from tests.harness.amqp091 import connect_pika
 from tests.harness.steps import (
     PATIENCE_SECONDS,

@@ -23,8 +23,6 @@ def fuzz(target, seconds):
         from tests.system.fuzz import lab
 
         lab.play("amqp10", [b"AMQP\3\1\0\0"])  # Loads what is imported on first use.
-        for encoding in lab.Encoding:
-            lab.encodings.content(encoding)
 
     from tests.system.fuzz.mutations import mutator
 

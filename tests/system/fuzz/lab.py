@@ -16,6 +16,7 @@ from keepwhile.actors.host.settings import Settings
 from keepwhile.actors.model import records
 from keepwhile.actors.model.vocabulary import Encoding
 from keepwhile.gateway.amqp091.connection import Amqp091Connection
+from keepwhile.gateway.contents import register_contents
 from keepwhile.gateway.core import encodings
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.engine import Engine
@@ -147,6 +148,7 @@ class _Faults(logging.Handler):
 class Lab(ExitStack):
     def __init__(self, target):
         super().__init__()
+        register_contents()
         self.published = []
         self._faults = _Faults()
         logging.getLogger().addHandler(self._faults)

@@ -1,0 +1,63 @@
+"""Consumers, their tags, and the time that they have for settling."""
+
+import asyncio
+import random
+
+from keepwhile.actors.model.vocabulary import Code
+from keepwhile.gateway.core.unsettled import Unsettled
+from tests.gateway.core.rig import Inbox, with_gateway
+from tests.store.rig import messages
+
+
+@with_gateway
+async def test_a_dismissal_before_the_start_is_told_at_the_start(gateway):
+    await gateway.declare("q")
+    session, inbox = gateway.session(), Inbox()
+    consumer = await session.consume("q", inbox)
+    await session.topology.delete_queue("q")
+    await asyncio.sleep(5)
+    assert inbox.events == []
+    consumer.start()
+    assert inbox.events == [Code.NOT_FOUND]
+
+
+@with_gateway
+async def test_tags_settle_just_their_own_messages_in_any_order(gateway):
+    await gateway.declare("a", "b")
+    choose, session, unsettled, bodies = random.Random(0), gateway.session(), Unsettled(), {}
+
+    class Tagger(Inbox):
+        def on_delivery(self, consumer, delivery):
+            first = unsettled.add(consumer, delivery.position, delivery.count)
+            bodies.update(enumerate(delivery.messages.bodies, first))
+
+    for queue in "ab":
+        (await session.consume(queue, Tagger())).start()
+    for number in range(300):
+        run = [b"%d.%d" % (number, index) for index in range(choose.randint(1, 5))]
+        await session.publish(messages(run, key=choose.choice("ab")))
+        await asyncio.sleep(0.03)
+        first = choose.randrange(1, unsettled.next_tag)
+        end = first + choose.choice((1, 1, 6))
+        settled = [bodies.pop(tag) for tag in range(first, end) if tag in bodies]
+        assert unsettled.settle(first, end) == len(settled)
+    session.close()
+    inbox, other = Inbox(), gateway.session()
+    for queue in "ab":
+        (await other.consume(queue, inbox)).start()
+    await asyncio.sleep(1)
+    assert sorted(inbox.events) == sorted(bodies.values())
+
+
+@with_gateway
+async def test_a_consumer_times_out_but_not_for_a_stall_of_the_gateway(gateway):
+    await gateway.declare("q")
+    session, inbox = gateway.session(), Inbox()
+    (await session.consume("q", inbox, arguments={"x-consumer-timeout": 3000})).start()
+    await session.publish(messages([b"m"], key="q"))
+    await gateway.settle()
+    gateway.freeze(60)
+    await asyncio.sleep(1.5)
+    assert inbox.events == [b"m"]
+    await asyncio.sleep(2.5)
+    assert inbox.events == [b"m", Code.TIMEOUT]
