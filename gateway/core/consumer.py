@@ -29,8 +29,6 @@ from keepwhile.gateway.core.memory import OutputBudget
 from keepwhile.gateway.core.settlements import ACK, Settlements, checked_annotations
 from keepwhile.gateway.core.turns import TICK_MS, Timer, Turns
 
-__all__ = ["Consumer", "ConsumerTable", "Delivery", "Pool", "Sink"]
-
 # Byte credit starts small, so that thousands of stalled consumers cost little, and doubles.
 _WINDOW_BYTES_MIN: Final = 64 * 1024
 _WINDOW_BYTES_MAX: Final = 4 * 1024 * 1024

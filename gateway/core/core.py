@@ -19,17 +19,15 @@ from keepwhile.actors.model import records
 from keepwhile.actors.model.reports import TopicRow
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Logins
-from keepwhile.gateway.core.account import Client
 from keepwhile.gateway.core.alarms import Alarms
 from keepwhile.gateway.core.dispatch import Dispatch
 from keepwhile.gateway.core.engine import Engine
 from keepwhile.gateway.core.front import Front
 from keepwhile.gateway.core.replica import Replica
 from keepwhile.gateway.core.services import Services
-from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.sessions import Sessions
 from keepwhile.gateway.core.transport import Transport, Transports
-from keepwhile.gateway.core.turns import TICK_MS, Timer, quietly
+from keepwhile.gateway.core.turns import TICK_MS, Timer
 
 log = logging.getLogger(__name__)
 
@@ -64,35 +62,6 @@ class Core:
         self._dispatch = Dispatch(services.consumers, self.replica)
         self._timer = Timer(services.turns, self._tick)
         self._timer.start(TICK_MS)
-        # SHIM
-        self.sessions.core = self
-        self.connections: dict[Any, None] = {}
-        self.connections_max = self.transports.count_max
-        self.appends = services.appends
-
-    @property
-    def incarnation(self) -> str:
-        return self.stores.identity.incarnation
-
-    def next_number(self) -> int:
-        return self.services.next_number()
-
-    def open_session(self, client: Client, user: str, vhost: str, client_id: str = "") -> Session:
-        return self.sessions.open(client, user, vhost, client_id)
-
-    def quietly(self, future: "asyncio.Future[R]") -> "asyncio.Future[R]":
-        return quietly(future)
-
-    def at_end_of_turn(self, callback: Callable[[], None]) -> None:
-        self.loop.call_soon(callback)
-
-    def flush_acks(self) -> None:
-        pass
-
-    async def ask_patiently(self, command: Command[R]) -> R:
-        return await self.stores.ask_patiently(command)
-
-    # END SHIM
 
     def transport(self, engine: Engine) -> Transport:
         """The asyncio protocol that drives an engine."""
@@ -192,9 +161,6 @@ class Core:
 
     def _tick(self) -> None:
         self._timer.start(1)
-        now = self.loop.time()  # SHIM
-        for connection in [each for each in self.connections if each.next_tick <= now]:  # SHIM
-            connection.tick(now)  # SHIM
         self._dispatch.retry_over_budget()
         limit = self.settings.store_timeout_seconds
         if self.sessions.by_number and self.stores.silent_seconds > limit:

@@ -14,19 +14,20 @@ Stop = Callable[[], Awaitable[None]]
 
 
 async def serve_stream(
+    core: Core, make_engine: Callable[[], Engine], bound: socket.socket, tls: ssl.SSLContext | None
+) -> Stop:
+    """Starts listening, and returns what stops it."""
+    return await listen(core, lambda: core.transport(make_engine()), bound, tls)
+
+
+async def listen(
     core: Core,
-    make_engine: Callable[[], Engine | asyncio.Protocol],
+    make_protocol: Callable[[], asyncio.Protocol],
     bound: socket.socket,
     tls: ssl.SSLContext | None,
 ) -> Stop:
-    """Starts listening, and returns what stops it."""
-
-    def make_connection() -> asyncio.Protocol:
-        engine = make_engine()
-        return core.transport(engine) if isinstance(engine, Engine) else engine
-
     server = await core.loop.create_server(
-        make_connection,
+        make_protocol,
         sock=bound,
         backlog=BACKLOG,
         ssl=tls,

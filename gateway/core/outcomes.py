@@ -1,31 +1,12 @@
 """What became of a published message that was not accepted. Each protocol words these its way."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 from keepwhile.actors.model.vocabulary import Refused, Rejection
 
 
 class Problem:
     """A message has at most one: `Failed` goes before `Rejected`, and that before `Unroutable`."""
-
-    # SHIM
-    if TYPE_CHECKING:
-        rejections: list[Rejection]
-        error: Refused | None
-
-    @property
-    def unroutable(self) -> bool:
-        return isinstance(self, Unroutable)
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            if name in ("rejections", "error"):
-                return [] if name == "rejections" else None
-            raise AttributeError(name)
-
-    # END SHIM
 
 
 @dataclass

@@ -33,7 +33,7 @@ class Output:
             self._add(part, len(part))
 
     def _add(self, piece: Buffer, size: int) -> None:
-        if self.closed:
+        if self.closed or not size:
             return
         if size > _JOINED_BYTES_MAX:
             self._join_small()

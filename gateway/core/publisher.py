@@ -9,11 +9,11 @@ from keepwhile.actors.model.messages import Facts, Messages, decoder
 from keepwhile.actors.model.routing import Targets
 from keepwhile.actors.model.vocabulary import Refused
 from keepwhile.gateway.core.appends import Appends
-from keepwhile.gateway.core.outcomes import Failed, Problem
+from keepwhile.gateway.core.outcomes import Failed
 from keepwhile.gateway.core.receipts import UNROUTABLE, Receipt, Receipts
 from keepwhile.gateway.core.routes import Routes
 
-__all__ = ["Problem", "Publisher", "Receipt"]
+__all__ = ["Publisher", "Receipt"]
 
 _read_facts: Final = decoder(list[Facts | None]).decode
 

@@ -5,7 +5,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Final, TypeVar
+from typing import Any, Final, TypeVar
 from weakref import WeakSet
 
 from keepwhile.actors.link import commands
@@ -16,7 +16,7 @@ from keepwhile.actors.model.records import CellWrite, Topic
 from keepwhile.actors.model.reports import Event
 from keepwhile.actors.model.vocabulary import TAKEN_OVER, Code, Refused
 from keepwhile.gateway.core.access import Rights
-from keepwhile.gateway.core.account import UNANSWERED_BYTES_MAX, Account, Client
+from keepwhile.gateway.core.account import Account, Client
 from keepwhile.gateway.core.consumer import Consumer, Pool, Sink
 from keepwhile.gateway.core.delivery import Delivery
 from keepwhile.gateway.core.message import storable
@@ -27,11 +27,6 @@ from keepwhile.gateway.core.routes import Routes
 from keepwhile.gateway.core.services import Services
 from keepwhile.gateway.core.topology import DIRECT_REPLY_TO, Topology, generated_name
 from keepwhile.gateway.core.turns import quietly
-
-if TYPE_CHECKING:  # SHIM
-    from keepwhile.gateway.core.core import Core  # SHIM
-
-__all__ = ["CONSUMERS_MAX", "UNANSWERED_BYTES_MAX", "Session"]
 
 R = TypeVar("R")
 
@@ -44,8 +39,6 @@ class Session(Account):
     It owns its consumers and its claims, which end with it. What it sends reaches each store in
     the order of the calls.
     """
-
-    core: "Core"  # SHIM
 
     def __init__(
         self, services: Services, client: Client, rights: Rights, roster: "dict[int, Session]"

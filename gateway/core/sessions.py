@@ -2,8 +2,6 @@
 
 # Compiled by mypyc.
 
-from typing import Any
-
 from keepwhile.actors.model import records
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Rights
@@ -18,7 +16,6 @@ class Sessions:
         self.opened = 0
         self._services = services
         self._internal: dict[int, Session] = {}  # The broker's own, which are not listed.
-        self.core: Any = None  # SHIM
 
     def open(self, client: Client, user: str, vhost: str, client_id: str = "") -> Session:
         """`user` comes from `Logins`. `client_id` fills `{client_id}` in topic permissions."""
@@ -27,9 +24,7 @@ class Sessions:
         rights = Rights(self._services.replica, user, vhost, client_id)
         rights.check_vhost()
         self.opened += 1
-        session = Session(self._services, client, rights, self.by_number)
-        session.core = self.core  # SHIM
-        return session
+        return Session(self._services, client, rights, self.by_number)
 
     def open_internal(self, client: Client, vhost: str) -> Session:
         """A session that no user owns, and that has no rights."""

@@ -48,6 +48,8 @@ class Settlements:
             self._stores.tree.flush_soon()
         number = reader.number
         latest = self._latest.get(number)
+        if latest is not None and outcome is not ACK and latest is not self._gathered[-1]:
+            latest = None  # These keep their order among all consumers, too.
         if latest is None or latest.outcome is not outcome or latest.annotations is not annotations:
             latest = Settlement(
                 reader.topic, number, reader.subscription, outcome, [first, end], annotations

@@ -75,9 +75,7 @@ def _connections(session: Session) -> list[Json]:
     client, settings = session.client, session.settings
     facts = client.describe()
     properties = storable(facts.get("client_properties") or {})
-    transport = getattr(client, "transport", None)  # SHIM
-    local = transport and transport.get_extra_info("sockname")  # SHIM
-    local = local or getattr(client, "local_address", None)
+    local = getattr(client, "local_address", None)
     host, port, *_ = local or (settings.host, settings.zmq_port)
     row = {
         "name": _name(session),

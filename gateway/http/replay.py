@@ -10,7 +10,7 @@ from keepwhile.actors.link.commands import Touch
 from keepwhile.actors.model.messages import Messages, make_route
 from keepwhile.actors.model.vocabulary import Outcome, Refused
 from keepwhile.gateway.core import encodings
-from keepwhile.gateway.core.consumer import Delivery
+from keepwhile.gateway.core.delivery import Delivery
 from keepwhile.gateway.core.outcomes import Failed, Rejected, Unroutable
 from keepwhile.gateway.core.publisher import Receipt
 from keepwhile.gateway.core.session import Session

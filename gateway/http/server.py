@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 
 from keepwhile.actors.model.vocabulary import Code, Refused, TopicState
 from keepwhile.gateway.core.core import Core
-from keepwhile.gateway.core.listening import Stop, serve_stream
+from keepwhile.gateway.core.listening import Stop, listen
 from keepwhile.gateway.http import guards, pages, routes, table, upgrade
 from keepwhile.gateway.http.accepting import HttpSocket, socket_of
 from keepwhile.gateway.http.context import NOBODY, Context, Shared
@@ -67,10 +67,10 @@ async def serve(core: Core, bound: socket.socket, tls: ssl.SSLContext | None) ->
     assert server is not None
 
     def accept() -> HttpSocket:
-        too_many = len(server.connections) >= core.connections_max
+        too_many = len(server.connections) >= core.transports.count_max
         return HttpSocket(server(), 0 if too_many else core.settings.login_timeout_seconds)
 
-    stop_listening = await serve_stream(core, accept, bound, tls)
+    stop_listening = await listen(core, accept, bound, tls)
 
     async def stop() -> None:
         await stop_listening()

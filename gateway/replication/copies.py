@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from keepwhile.actors.model.messages import Facts, Messages, pack
 from keepwhile.actors.model.policy import TopicPolicy
 from keepwhile.actors.model.vocabulary import LANE_SHIFT, OFFSET_MASK
-from keepwhile.gateway.core.consumer import Delivery
+from keepwhile.gateway.core.delivery import Delivery
 
 # A request must reach the remote store as one batch: of several, a later one could be accepted
 # after an earlier one was refused. So these are below the sizes at which either side cuts one up.

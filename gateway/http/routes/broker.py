@@ -156,7 +156,7 @@ async def get_metrics(context: Context) -> Text:
     """All processes' metrics, for Prometheus."""
     from keepwhile.gateway.http import metrics
 
-    jobs = context.core.quietly(context.core.ask(Call("scheduler", "jobs")))
+    jobs = context.core.ask(Call("scheduler", "jobs"))
     seen = await survey(context.core)
     return metrics.exposition(context.replica, seen, next(filter(None, (await jobs).values()), []))
 

@@ -70,9 +70,7 @@ async def test_pings_are_answered_while_the_store_is_away(gateway):
         await asyncio.sleep(1)
         assert pinging.heard() == [b"pong"]
     assert flooding.heard().count(b"beat") >= 5
-    while len(pinging.writes) < 1:
-        await asyncio.sleep(0.1)
-    await gateway.settle()
+    await asyncio.sleep(4)
     assert pinging.heard().count(b"ok") == 11
 
 

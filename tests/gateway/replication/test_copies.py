@@ -9,7 +9,7 @@ from keepwhile.actors.model.messages import Facts, Messages
 from keepwhile.actors.model.policy import TopicPolicy
 from keepwhile.actors.model.vocabulary import LANE_SHIFT, Encoding
 from keepwhile.gateway.core import publisher
-from keepwhile.gateway.core.consumer import Delivery
+from keepwhile.gateway.core.delivery import Delivery
 from keepwhile.gateway.replication import copies
 
 SOURCE = copies.Source("blue", "0123456789abcdef", TopicPolicy(), is_stream=False)

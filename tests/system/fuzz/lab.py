@@ -230,9 +230,7 @@ class Lab(ExitStack):
         self.wire.close()
         self._settle()
         for _ in range(100):
-            if not (
-                self.core.sessions.by_number or self.core.connections or self.core.transports.open
-            ):
+            if not (self.core.sessions.by_number or self.core.transports.open):
                 return
             self._pass_time()
         raise Finding("the connection outlives its client")

@@ -3,8 +3,8 @@
 import asyncio
 from collections import deque
 
-from keepwhile.actors.model.messages import Facts
-from keepwhile.actors.model.vocabulary import Outcome
+from keepwhile.actors.model.messages import Facts, Messages, make_route
+from keepwhile.actors.model.vocabulary import Encoding, Outcome
 from keepwhile.gateway.core.access import Peer
 from keepwhile.gateway.core.account import PassiveClient
 from keepwhile.gateway.core.outcomes import Rejected, Unroutable
@@ -30,6 +30,8 @@ QUEUES = {
 }
 FANOUT = ("plain", "ordered", "stream")
 PUBLISHED = ("plain", "ordered", "ranked", "capped", "retry", "work", "fanout")
+_ENCODINGS = (Encoding.AMQP091, Encoding.AMQP091, Encoding.MQTT)
+_DEAD_ROUTE = make_route(b"", b"dead")
 
 
 class Client(PassiveClient):
@@ -57,9 +59,14 @@ class Client(PassiveClient):
         self.ledger.violated("dismissed", f"a consumer of {consumer.queue.name}: {error.text}")
 
     def on_delivery(self, consumer, delivery):
-        for position, body in enumerate(delivery.messages.bodies, delivery.position):
+        run = delivery.messages
+        for index, body in enumerate(run.bodies):
+            position = delivery.position + index
             place = (consumer.queue.name, position, body)
             copy = self.ledger.delivered(self, *place, delivery.redelivered)
+            wrapping = (run.encoding, run.routes[index], run.properties[index])
+            if copy and copy.wrapping not in (None, wrapping):
+                self.ledger.violated("garbled", f"{copy} came as {wrapping}")
             self.inbox.append((position, body, copy))
         self.arrived.set()
 
@@ -101,27 +108,48 @@ class Client(PassiveClient):
 
     async def publish(self):
         publisher = self.session.publisher(self.on_receipt)
-        target = self.random.choice(self.run.scenario.published)
+        targets = self.run.scenario.published
+        target, encoding = self.random.choice(targets), self.random.choice(_ENCODINGS)
         while not self.run.calm:
             await self.core.leased()
             if self.random.random() < 0.3:
-                target = self.random.choice(self.run.scenario.published)
-            persistent = target == "work" or self.random.random() < 0.7
-            count = self.random.choice((1, 1, 2, 5))
-            padding = self.random.choice((0, 0, 0, 800))
-            bodies = [b"%d" % next(self.run.numbers) + b"." * padding for _ in range(count)]
-            copies = []
-            for index, body in enumerate(bodies):
-                for queue in FANOUT if target == "fanout" else (target,):
-                    copies.append((index, self.ledger.sent(queue, body, persistent, self.number)))
-                if target == "retry":
-                    self.ledger.sent("dead", body, persistent, 0).source = copies[-1][1]
-            facts = [self._facts(target, body) for body in bodies]
-            exchange = "amq.fanout" if target == "fanout" else ""
+                target = self.random.choice(targets)
+            count = self.random.choice((1, 1, 1, 2, 5))
+            mixed = self.random.random() < 0.3
+            each = self.random.choices(targets, k=count) if mixed else [target] * count
+            persistent = "work" in each or self.random.random() < 0.7
+            run, copies = Messages(encoding, persistent, [], [], [], []), []
+            for one in each:
+                copies += self._add_message(run, one)
+            run.facts = run.facts if any(run.facts) else None
             self.unanswered.append(copies)
-            publisher.publish(messages(bodies, facts, persistent, exchange, target), copies)
-            await self.pause(0, 0.002, 0.02, 0.15)
+            publisher.publish(run, copies)
+            # Publishers wake at the same instants, so that their messages share runs.
+            step = self.random.choice((0.01, 0.05, 0.25, 0.5))
+            now = self.run.loop.time()
+            await asyncio.sleep(self.random.choice((0, *[int(now / step + 1.1) * step - now] * 5)))
         await asyncio.Event().wait()
+
+    def _add_message(self, run, target):
+        """No two are alike. Returns its index with each of its copies."""
+        number = next(self.run.numbers)
+        body = b"%d" % number + b"." * self.random.choice((0, 0, 0, 7, 90, 800))
+        if target == "fanout":
+            queues = self.random.sample(FANOUT, self.random.randint(1, len(FANOUT)))
+            route = make_route(b"amq.topic", ".".join([*queues, str(number % 7)]).encode())
+        else:
+            queues, route = [target], make_route(b"", target.encode())
+        copies = [self.ledger.sent(queue, body, run.persistent, self.number) for queue in queues]
+        if target == "retry":
+            dead = self.ledger.sent("dead", body, run.persistent, 0)
+            dead.source, dead.wrapping = copies[0], (run.encoding, _DEAD_ROUTE, b"id=%d" % number)
+        for copy in copies:
+            copy.wrapping = (run.encoding, route, b"id=%d" % number)
+        run.routes.append(route)
+        run.properties.append(b"id=%d" % number)
+        run.bodies.append(body)
+        run.facts.append(self._facts(target, body))
+        return [(len(run) - 1, copy) for copy in copies]
 
     def _facts(self, target, body):
         if target == "ranked":

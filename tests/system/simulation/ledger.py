@@ -23,6 +23,7 @@ class Copy:
     finished_by: str = ""  # The gateway through which it was acknowledged or rejected.
     acknowledged: bool = False
     source: "Copy | None" = None  # What it is the dead letter of.
+    wrapping: tuple | None = None  # The encoding, route and properties that it must come with.
 
 
 class Ledger:

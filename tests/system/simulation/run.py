@@ -26,7 +26,7 @@ from tests.system.simulation.world import Host, LoopClock, PowerCut, StoreServer
 _PATIENCE_SECONDS = 60
 _EXPECTED = (Code.UNAVAILABLE, Code.EXCLUSIVE, Code.FORCED, Code.NOT_FOUND)
 _ROLES = [
-    *[("publish",)] * 3,
+    *[("publish",)] * 10,
     *[("consume", queue) for queue in QUEUES if queue not in ("stream", "work")],
     *[("consume", "plain"), ("get", "plain"), ("get", "retry")],
     *[("read_stream",), ("transact",), ("transact",), ("come_and_go",)],
@@ -259,7 +259,7 @@ class Run:
         for name, arguments in QUEUES.items():
             await client.session.topology.declare_queue(name, arguments=arguments)
         for name in FANOUT:
-            await client.session.topology.bind("amq.fanout", name)
+            await client.session.topology.bind("amq.topic", name, f"#.{name}.#")
         self.disconnect(client)
         await self._gateways[1].process.ready
 
