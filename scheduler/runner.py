@@ -4,21 +4,16 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from typing import Any
 
-from keepwhile.actors.link.commands import Command, DuePage, Effect, ListDue, RunStep, Step
-from keepwhile.actors.model.reports import TopicStats
+from keepwhile.actors.jobs.checks import Job
+from keepwhile.actors.jobs.snapshot import TopicSnapshot
+from keepwhile.actors.link.commands import Command, DuePage, Effect, ListDue, RunStep
 from keepwhile.actors.model.vocabulary import Code, Refused, TopicState
 
 log = logging.getLogger(__name__)
 
 Ask = Callable[[Command[Any]], Awaitable[Any]]
-
-
-class Job(Protocol):
-    INTERVAL_SECONDS: float
-
-    def decide(self, topic: TopicStats, now_ms: int) -> list[Step]: ...
 
 
 class Tally:
@@ -46,7 +41,7 @@ class Runner:
     def report(self) -> dict[str, Any]:
         return {
             "name": self.name,
-            "description": self._job.__doc__,
+            "description": self._job.check.__doc__,
             "interval_seconds": self._interval_seconds,
             "runs": self._runs,
             "last_run_ms": self._last_run_ms,
@@ -89,30 +84,28 @@ class Runner:
                     break
                 self._last_run_ms, more = page.now_ms, page.more
                 for topic in page.topics:
-                    after = topic.row.id
+                    after = topic.id
                     if after not in self._working:
                         work = self._work_on(ask, topic, page.now_ms, tally)
                         self._working[after] = loop.create_task(work)
                 if page.topics:
-                    tasks = [self._working[topic.row.id] for topic in page.topics]
+                    tasks = [self._working[topic.id] for topic in page.topics]
                     await asyncio.wait(tasks, timeout=patience_seconds)
         self._runs += 1
         self._last_duration_ms = round((loop.time() - started) * 1000, 3)
         return tally
 
-    async def _work_on(self, ask: Ask, topic: TopicStats, now_ms: int, tally: Tally) -> None:
+    async def _work_on(self, ask: Ask, topic: TopicSnapshot, now_ms: int, tally: Tally) -> None:
         tallies = (tally, self._total)
         try:
             for each in tallies:
                 each.topics += 1
-            for step in self._job.decide(topic, now_ms):
-                await self._take_step(
-                    ask, RunStep(self.name, topic.row.id, topic.row.epoch, step), tally
-                )
+            for step in self._job.steps_due(topic, now_ms):
+                await self._take_step(ask, RunStep(self.name, topic.id, topic.epoch, step), tally)
         except Exception as error:
             self._failed(tally, error)
         finally:
-            del self._working[topic.row.id]
+            del self._working[topic.id]
 
     async def _take_step(self, ask: Ask, command: RunStep, tally: Tally) -> None:
         effect = Effect(0, more=True)

@@ -1,28 +1,26 @@
 """The jobs of one scheduler, and its link to the store."""
 
 import asyncio
-import difflib
-import importlib
 import secrets
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from keepwhile.actors.cluster.stores import open_stores
 from keepwhile.actors.host.settings import Settings, StartupError
 from keepwhile.actors.host.tuning import process_gauges
+from keepwhile.actors.jobs.checks import JOBS
 from keepwhile.actors.link import frames
 from keepwhile.actors.link.commands import Answer, Command
 from keepwhile.actors.link.link import Dial, Identity, Link
+from keepwhile.actors.model.spelling import did_you_mean
 from keepwhile.actors.model.vocabulary import Code, Refused, TopicState
-from keepwhile.scheduler.jobs import JOBS
-from keepwhile.scheduler.runner import Ask, Job, Runner
+from keepwhile.scheduler.runner import Ask, Runner
 
 
 def check_intervals(settings: Settings) -> None:
     for name in settings.job_intervals:
         if name not in JOBS:
-            close = difflib.get_close_matches(name, JOBS, 1)
-            hint = f"; did you mean '{close[0]}'?" if close else ""
+            hint = did_you_mean(name, JOBS)
             raise StartupError(f"setting job_intervals: there is no job '{name}'{hint}")
 
 
@@ -35,9 +33,8 @@ class Scheduler:
         self.refused: asyncio.Future[StartupError] = loop.create_future()
         self.stores = open_stores(self, Identity("scheduler", name, secrets.token_hex(8)), dial)
         self.runners: dict[str, Runner] = {}
-        for job_name in JOBS:
-            job = cast(Job, importlib.import_module(f"keepwhile.scheduler.jobs.{job_name}"))
-            interval = settings.job_intervals.get(job_name, job.INTERVAL_SECONDS)
+        for job_name, job in JOBS.items():
+            interval = settings.job_intervals.get(job_name, job.interval_seconds)
             self.runners[job_name] = Runner(job_name, job, interval, self._stores)
         self._tasks = {loop.create_task(each.run_for_ever()) for each in self.runners.values()}
 

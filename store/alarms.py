@@ -33,6 +33,6 @@ class Alarms:
     def _over_memory_limit(self, store: Store) -> bool:
         if self._process.memory_info().rss <= self._memory_max:
             return False
-        store.topics.memory.squeezed = True
+        store.upkeep.free_all_memory()
         return_free_memory()
         return True

@@ -2,14 +2,12 @@
 
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from keepwhile.actors.link.commands import Answer, Call
 from keepwhile.actors.link.frames import Called
-from keepwhile.store.peers import Peer
-
-if TYPE_CHECKING:
-    from keepwhile.store.store import Store
+from keepwhile.store.peers import Peer, Peers
+from keepwhile.store.turn import Turn
 
 
 class _Open(NamedTuple):
@@ -20,17 +18,18 @@ class _Open(NamedTuple):
 
 
 class Calls:
-    def __init__(self, store: "Store") -> None:
-        self._store = store
+    def __init__(self, turn: Turn, peers: Peers) -> None:
+        self._turn = turn
+        self._peers = peers
         # An answer that is sent again after a restart must not match a new call.
-        self._numbers = itertools.count(store.topics.epoch << 32)
+        self._numbers = itertools.count(turn.epoch.number << 32)
         self._open: dict[int, _Open] = {}
 
     def start(self, call: Call, done: Callable[[dict[str, Any]], None]) -> None:
-        peers = self._store.peers.by_address.values()
+        peers = self._peers.by_address.values()
         awaited = [peer for peer in peers if call.who in (peer.role, peer.name)]
         number = next(self._numbers)
-        deadline = self._store.clock.monotonic() + call.timeout_ms / 1000
+        deadline = self._turn.now + call.timeout_ms / 1000
         self._open[number] = _Open(done, awaited, {}, deadline)
         for peer in awaited:
             peer.notify(Called(number, call.method, call.argument))
@@ -41,7 +40,8 @@ class Calls:
             call.awaited.remove(peer)
             call.results[peer.name] = answer.result
 
-    def work(self, now: float) -> None:
+    def work(self) -> None:
+        now = self._turn.now
         for number, call in list(self._open.items()) if self._open else ():
             if now >= call.deadline or all(peer.address is None for peer in call.awaited):
                 del self._open[number]

@@ -4,15 +4,16 @@
 
 import struct
 from collections.abc import Iterator
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import msgspec
 
 from keepwhile.actors.model.checksums import crc32, seal, unseal
-from keepwhile.actors.model.messages import Batch, decoder, pack
+from keepwhile.actors.model.messages import Batch, Facts, Messages, decoder, pack
 from keepwhile.actors.model.records import Node
 from keepwhile.actors.model.vocabulary import Encoding
-from keepwhile.store.storage import Damaged, EntryRow, Payload, Storage, Writes
+from keepwhile.store.storage import Damaged, EntryRow, JournalRow, Payload, Storage, Writes
+from keepwhile.store.storage.structures import JournalRecord, journal_place
 
 # The owner of the cells that belong to no node.
 STORE_OWNER = 0
@@ -43,6 +44,13 @@ _READ_BYTES_MAX = 1024 * 1024
 _BATCH = struct.Struct("<B??")
 _PLACE = struct.Struct("<qqqqq")
 _decode_node = decoder(Node).decode
+_decode_record = decoder(JournalRecord).decode
+
+
+class StoredTree(NamedTuple):
+    nodes: list[Node]
+    last_id: int  # It is 0 in a store that has never run.
+    revision: int
 
 
 def _past(prefix: bytes) -> bytes:
@@ -58,6 +66,35 @@ def _checksum(payload_checksum: int, *place: int) -> int:
 
 def cell_place(owner: int, key: bytes) -> bytes:
     return owner.to_bytes(8, signed=True) + key
+
+
+def read_runs(row: EntryRow) -> list[tuple[int, Messages]]:
+    """The runs that an entry joins, each with the time at which it arrived."""
+    batch = read_entry(row)
+    messages, times = batch.unpack(), batch.read_head().times
+    if times is None:
+        return [(row.time_ms, messages)]
+    runs, first = [], 0
+    for at in range(0, len(times), 2):
+        runs.append((times[at + 1], messages.slice(first, first + times[at])))
+        first += times[at]
+    return runs
+
+
+def _pack_runs(runs: list[Messages], times: list[int]) -> Batch:
+    if len(runs) == 1:
+        return runs[0].pack()
+    joined = Messages(runs[0].encoding, runs[0].persistent, [], [], [])
+    facts: list[Facts | None] = []
+    counts_and_times: list[int] = []
+    for run, time_ms in zip(runs, times, strict=True):
+        joined.routes += run.routes
+        joined.properties += run.properties
+        joined.bodies += run.bodies
+        facts += run.facts or [None] * len(run.routes)
+        counts_and_times += [len(run.routes), time_ms]
+    joined.facts = facts
+    return joined.pack(counts_and_times)
 
 
 def read_entry(row: EntryRow) -> Batch:
@@ -78,11 +115,12 @@ class Disk:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._writes = Writes()
-        # By the batch's identity, so that one sent to many topics is checksummed and stored once.
-        self._payloads: dict[int, tuple[Batch, Payload, int]] = {}
+        # By their runs' identities, so that what went to many topics is packed and stored once.
+        self._payloads: dict[tuple[int, ...], tuple[list[Messages], Batch, Payload, int]] = {}
+        self._records: list[JournalRecord] = []
         self._staged = False
         self.owners = {STORE_OWNER, *storage.owners()}
-        self.topics_written: set[int] = set()
+        self._topics_written: set[int] = set()
 
     @property
     def dirty(self) -> bool:
@@ -102,11 +140,17 @@ class Disk:
         self.storage.commit()
         self._staged = False
         self._payloads.clear()
-        self.topics_written.clear()
+        self._records.clear()
+        self._topics_written.clear()
 
-    def read_tree(self) -> tuple[tuple[int, int] | None, list[Node]]:
-        """The last id and the revision, which are row 0 so that one read has all, and the nodes."""
-        counters, nodes = None, []
+    def topics_written(self) -> set[int]:
+        """The topics that have messages in the open transaction."""
+        changes = [change for record in self._records for change in record.topics]
+        return self._topics_written | {change.topic for change in changes if change.entries}
+
+    def read_tree(self) -> StoredTree:
+        """The last id and the revision are row 0, so that one read has all."""
+        counters, nodes = (0, 0), []
         for node_id, sealed in self._storage.nodes():
             value = unseal(sealed, f"node {node_id} of the tree")
             try:
@@ -116,7 +160,7 @@ class Disk:
                     counters = decoder(tuple[int, int]).decode(value)
             except msgspec.DecodeError as error:
                 raise Damaged(f"node {node_id} of the tree is unreadable: {error}") from None
-        return counters, nodes
+        return StoredTree(nodes, *counters)
 
     def put_counters(self, last_id: int, revision: int) -> None:
         self._writes.nodes[0] = seal(pack((last_id, revision)))
@@ -170,17 +214,36 @@ class Disk:
         value = unseal(sealed, f"the record {key[:40]!r}", cell_place(owner, key))
         return decoder(kind).decode(value)
 
-    def add_entry(self, topic: int, first: int, time_ms: int, batch: Batch) -> None:
-        known = self._payloads.get(id(batch))
+    def read_journal(self, shards: list[int]) -> Iterator[tuple[int, int, int, JournalRecord]]:
+        """Each record with its shard, its number and its size."""
+        for shard, number, sealed in self._storage.journal(shards):
+            value = unseal(sealed, f"record {number} of the journal", journal_place(shard, number))
+            yield shard, number, len(sealed), _decode_record(value)
+
+    def add_record(self, shard: int, number: int, record: JournalRecord) -> int:
+        """Returns its size."""
+        sealed = seal(pack(record), journal_place(shard, number))
+        self._writes.journal.append(JournalRow(shard, number, sealed))
+        self._records.append(record)
+        return len(sealed)
+
+    def delete_records(self, shard: int, through: int) -> None:
+        self._staged = True
+        self.storage.delete_journal(shard, through)
+
+    def add_entry(self, topic: int, first: int, runs: list[Messages], times: list[int]) -> None:
+        """Joins consecutive runs, each with the time at which it arrived."""
+        key = tuple([id(run) for run in runs] + times)
+        known = self._payloads.get(key)
         if known is None:
+            batch = _pack_runs(runs, times)
             head = _BATCH.pack(batch.encoding, batch.persistent, batch.has_facts) + batch.head
-            bodies = batch.bodies
-            known = (batch, Payload(head, bodies), crc32(bodies, crc32(head)))
-            self._payloads[id(batch)] = known
-        end, size = first + batch.count, batch.size
-        checksum = _checksum(known[2], topic, first, end, size, time_ms)
-        self._writes.entries.append(EntryRow(topic, first, end, size, time_ms, checksum, known[1]))
-        self.topics_written.add(topic)
+            payload = Payload(head, batch.bodies)
+            known = self._payloads[key] = (runs, batch, payload, crc32(batch.bodies, crc32(head)))
+        end, size, time_ms = first + known[1].count, known[1].size, max(times)
+        checksum = _checksum(known[3], topic, first, end, size, time_ms)
+        self._writes.entries.append(EntryRow(topic, first, end, size, time_ms, checksum, known[2]))
+        self._topics_written.add(topic)
 
     def drop_entry(self, topic: int, end: int) -> None:
         self._writes.dropped_entries.append((topic, end))

@@ -10,6 +10,7 @@ from keepwhile.actors.link.frames import Buffer
 from keepwhile.store.peers import Address, Outgoing
 from keepwhile.store.storage import Storage, WriteFailed
 from keepwhile.store.store import Inheritance, Store
+from keepwhile.store.topic.lifecycle import Transition
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +62,11 @@ class Keeper:
         self._fenced_until = {
             topic: until for topic, until in self._fenced_until.items() if until > now
         }
-        self._fenced_until |= dict.fromkeys(old.disk.topics_written, now + self._backoff_seconds)
-        self.store = self._build(
-            Inheritance(old.topics.epoch, old.events, old.topics.salvage_transients())
-        )
-        self.store.alarms = old.alarms
-        self.store.topics.inherit_damage(old.topics.damaged)
-        self.store.next_wake = now + _BACKOFF_SECONDS_MIN / 10
-        for topic, until in self._fenced_until.items():
-            self.store.topics.fence_for(topic, f"a write failed: {failure}", until - now)
+        self._fenced_until |= dict.fromkeys(old.disk.topics_written(), now + self._backoff_seconds)
+        store = self.store = self._build(old.bequeath())
+        store.admission.alarms = old.admission.alarms
+        store.upkeep.no_trim_before = now + _BACKOFF_SECONDS_MAX
+        store.next_wake = now + _BACKOFF_SECONDS_MIN / 10
+        for topic_id, until in self._fenced_until.items():
+            if (topic := store.topics.get(topic_id)) and topic.info.active:
+                topic.info.move(Transition.FENCE, f"a write failed: {failure}", until)

@@ -60,7 +60,8 @@ class Server:
             if not store.disk.dirty:
                 idle = now - committed_at > _IDLE_AFTER_SECONDS
                 self._alarms.check(store, now, idle)
-                if store.disk.storage.maintain(idle or bool(store.alarms)):
+                quiet = idle or bool(store.alarms)
+                if (quiet and store.upkeep.use_idle_time()) or store.disk.storage.maintain(quiet):
                     wake_at = now
             if self._actor.signalled_at is not None:
                 overdue = time.monotonic() > self._actor.signalled_at + _DRAIN_SECONDS

@@ -3,52 +3,57 @@
 It has no socket, thread or timer of its own, and reaches storage through one interface.
 """
 
-# Compiled by mypyc.
-
 import logging
+import math
+import time
+from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from keepwhile.actors.cluster.map import ALONE, Share
 from keepwhile.actors.host.clock import Clock
 from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.host.tuning import process_gauges
 from keepwhile.actors.link import commands, frames
-from keepwhile.actors.link.codec import Codec, result_decoder
-from keepwhile.actors.link.commands import Command
-from keepwhile.actors.link.frames import NOTHING, Buffer, Delta, Failure, Reply
+from keepwhile.actors.link.codec import Codec
 from keepwhile.actors.model import passwords, records
-from keepwhile.actors.model.records import CellWrite, Node, Removal
-from keepwhile.actors.model.reports import Event
-from keepwhile.actors.model.vocabulary import Code, Refused
-from keepwhile.store import tables
+from keepwhile.actors.model.reports import StoreStatus
+from keepwhile.actors.model.vocabulary import Code, Refused, TopicState
+from keepwhile.store.admission import Admission
 from keepwhile.store.calls import Calls
-from keepwhile.store.chores.chores import Chores
-from keepwhile.store.cluster.mail import Mail
-from keepwhile.store.disk import Disk
+from keepwhile.store.cascade import Cascade
+from keepwhile.store.disk import Disk, StoredTree
+from keepwhile.store.executor import Executor
 from keepwhile.store.forwarding.delays import Delays
 from keepwhile.store.forwarding.forwarder import Forwarder, ReadHeaders
 from keepwhile.store.forwarding.wills import Wills
-from keepwhile.store.handlers import HANDLERS, LATER, broker, consuming, publishing, topics, tree
+from keepwhile.store.handlers import Handlers
+from keepwhile.store.handlers.broker import BrokerCommands
+from keepwhile.store.handlers.consuming import Consuming
+from keepwhile.store.handlers.publishing import Publishing
+from keepwhile.store.handlers.topics import TopicCommands
+from keepwhile.store.handlers.tree import TreeCommands
 from keepwhile.store.history import Events
-from keepwhile.store.metadata.metadata import Metadata
-from keepwhile.store.peers import Address, Outgoing, Peer, Peers, answer_to
-from keepwhile.store.storage import Damaged, OutcomeUnknown, Storage, WriteFailed
-from keepwhile.store.topics import contents
-from keepwhile.store.topics.topic import Topic
-from keepwhile.store.topics.topics import Topics, Transients
-
-if TYPE_CHECKING:
-    from keepwhile.store.cluster.membership import Membership
+from keepwhile.store.jobs.agenda import Agendas
+from keepwhile.store.jobs.steps import Steps
+from keepwhile.store.journal import Journal
+from keepwhile.store.peers import Address, Outgoing, Peer, Peers
+from keepwhile.store.placement import Placement
+from keepwhile.store.storage import Damaged, Storage
+from keepwhile.store.topic.topic import Transients
+from keepwhile.store.topics import Topics
+from keepwhile.store.tree.flags import Flags
+from keepwhile.store.tree.metadata import Metadata
+from keepwhile.store.turn import Epoch, Turn
+from keepwhile.store.upkeep import Upkeep
 
 log = logging.getLogger(__name__)
 
-HANDLER_MODULES = (broker, consuming, publishing, topics, tree)  # Importing them fills HANDLERS.
-_TREE_CHANGES = (commands.Put, commands.Delete, commands.Import, commands.Amend)
-_POLICY_RECORDS = (records.Policy, records.Parameter)
 _PONG_SECONDS = frames.PING_SECONDS / 2
 _WATCH_SECONDS = 0.05
+# Acknowledgements reach the disk within this time, if no other commit takes them along.
+_SAVE_SECONDS = 0.05
 
 
 class Inheritance(NamedTuple):
@@ -57,9 +62,13 @@ class Inheritance(NamedTuple):
     epoch: int
     events: Events
     transients: dict[int, Transients]
+    # Reading a damaged page fails SQLite's open transaction, so a reload must avoid these nodes.
+    damage: dict[int, Damaged]
 
 
 class Store:
+    """It wires the store's parts together, and runs their turns."""
+
     def __init__(
         self,
         name: str,
@@ -68,278 +77,259 @@ class Store:
         clock: Clock,
         read_headers: ReadHeaders,
         inheritance: Inheritance | None = None,
-        share: Share = ALONE,
+        placement: Placement | None = None,
     ) -> None:
         self.name = name
-        self.share = share
-        self.membership: Membership | None = None
         self.settings = settings
         self.clock = clock
-        self.now_ms = self.started_ms = clock.now_ms()
-        self.must_commit = False
-        self.alarms: list[str] = []
+        self.placement = placement = placement or Placement()
         self.commits = 0
-        self.commit_seconds = 0.0
         self.next_wake = 0.0  # When `finish_turn` has work even without a frame.
-        self._watch_at = 0.0
+        self._commit_seconds = self._watch_at = 0.0
+        self._save_at = math.inf
+        self._started_ms = clock.now_ms()
         self._codec = Codec()
-        self.events = inheritance.events if inheritance else Events()
-        self.disk = Disk(storage)
-        self.metadata = Metadata(self.disk, settings, share, self._tree_changed)
-        self.mail = Mail(self)
-        self.metadata.flags.check_stored(f"the data in {settings.data_dir}")
-        self.chores = Chores(self)
-        self.topics = Topics(self, inheritance.transients if inheritance else {})
-        self.topics.recover(inheritance.epoch if inheritance else 0)
-        self.peers = Peers(self)
-        self.calls = Calls(self)
-        self.forwarder = Forwarder(self, read_headers)
-        self.delays = Delays(self)
-        self._wills = Wills(self)
-        if share.has_tree:
-            self.metadata.flags.begin_initial(self.metadata.fresh, settings.feature_flags)
-            if self.metadata.fresh:
-                self._create_defaults()
-        if inheritance is None:
-            # After a failed write it must be able to say so without writing.
-            self.topics.save_epoch()
-        self.peers.recovered()
+        self._inheritance = inheritance or Inheritance(0, Events(), {}, {})
 
-    def _create_defaults(self) -> None:
-        user = self.settings.default_user
-        self.metadata.put(records.Vhost("/", "Default virtual host"))
-        if user:
-            hashed = passwords.hash_password(self.settings.default_password)
-            self.metadata.put(records.User(user, hashed, passwords.SCRYPT, ("administrator",)))
-            self.metadata.put(records.Permission(user, "/", ".*", ".*", ".*"))
+        self.disk = disk = Disk(storage)
+        epoch = Epoch(disk, placement, self._inheritance.epoch)
+        self.turn = turn = Turn(clock, disk, epoch, self._inheritance.events)
+        stored = self.read_tree()
+        self._fresh = not stored.last_id
+        self.metadata = metadata = Metadata(disk, stored, settings.default_policy)
+        self.flags = Flags(metadata)
+        tree, journal = metadata.tree, Journal(disk, placement)
+        self.topics = topics = Topics(turn, journal, tree, metadata.policies, settings.cache_bytes)
+        self.peers = peers = Peers(turn, topics, metadata.revision)
+        self.delays = delays = Delays(turn, placement, tree)
+        self._wills = Wills(turn, metadata)
+        self._calls = Calls(turn, peers)
+        forwarder = Forwarder(turn, placement, tree, metadata.router, topics, delays, read_headers)
+        self.forwarder = forwarder
+        self.upkeep = Upkeep(turn, journal, topics, forwarder)
+        cascade_kind, admission_kind = self.kinds()
+        cascade = cascade_kind(turn, placement, metadata, topics, peers, delays, self._wills)
+        self.cascade = cascade
+        patience = placement.return_seconds
+        self.admission = admission_kind(turn, settings, metadata, peers, cascade, patience)
+        self._consuming = Consuming(turn, topics, peers, cascade)
+        agendas, steps = Agendas(turn, topics), Steps(turn, topics, peers, cascade)
+        self.handlers: Handlers = {
+            **Publishing(turn, tree, topics, cascade, delays, forwarder).handlers(),
+            **self._consuming.handlers(),
+            **TopicCommands(name, topics, peers, cascade).handlers(),
+            **TreeCommands(disk, metadata, topics, cascade, delays).handlers(),
+            **BrokerCommands(turn, placement, peers, self._calls, self.flags, delays).handlers(),
+            commands.ListDue: lambda _, command: agendas.list_due(command),
+            commands.RunStep: lambda _, command: steps.run(command),
+            commands.Sync: self._sync,
+            commands.Status: self._status,
+            commands.AdvanceClock: self._advance_clock,
+        }
+        self._executor = Executor(self.handlers, topics, peers, cascade, forwarder)
+        self.recover(first_start=inheritance is None)
 
-    def start_boot(self) -> None:
-        if earlier := self.metadata.tree.id_at("boot"):
-            self.metadata.delete(earlier, "the broker restarted")
-        self.metadata.write(records.Boot())
+    # A store in a cluster overrides these.
+
+    def kinds(self) -> tuple[type[Cascade], type[Admission]]:
+        return Cascade, Admission
+
+    def read_tree(self) -> StoredTree:
+        return self.disk.read_tree()
+
+    def catch_up(self) -> None:
+        """A gateway has seen a later tree, which cannot happen to a store that is alone."""
+
+    def recover(self, first_start: bool) -> None:
+        tree, topics = self.metadata.tree, self.topics
+        self.flags.check_stored(f"the data in {self.settings.data_dir}")
+        for topic_id, record in tree.all(records.Topic):
+            if self.placement.serves(topic_id):
+                topics.put(topic_id, record)
+        topics.recover(self.placement.owns)
+        topics.inherit(self._inheritance.transients, self._inheritance.damage)
+        for node_id, gateway in tree.all(records.Gateway):
+            self.peers.recover_gateway(node_id, gateway)
+        self.start_tree(self._fresh)
+        if first_start:  # After a failed write it must be able to say so without writing.
+            self.turn.epoch.save()
+        self.turn.read_clock()
+        self.admission.alarms.clock_offset_ms = self.clock.offset_ms
+        self.admission.recovered()
+        self.cascade.follow()
+
+    def start_tree(self, fresh: bool) -> None:
+        settings, put = self.settings, self.metadata.put
+        self.flags.begin_initial(fresh, settings.feature_flags)
+        if fresh:
+            put(records.Vhost("/", "Default virtual host"))
+        if fresh and (user := settings.default_user):
+            hashed = passwords.hash_password(settings.default_password)
+            put(records.User(user, hashed, passwords.SCRYPT, ("administrator",)))
+            put(records.Permission(user, "/", ".*", ".*", ".*"))
+
+    def greet(self, address: Address, hello: frames.Hello) -> None:
+        if self.settings.test_clock and hello.clock_offset_ms > self.clock.offset_ms:
+            self._move_clock(hello.clock_offset_ms - self.clock.offset_ms)
+        self.admission.hello(address, hello)
 
     # A turn.
 
-    def receive(self, address: Address, parts: Sequence[Buffer]) -> None:
+    def receive(self, address: Address, parts: Sequence[frames.Buffer]) -> None:
         """A message without parts tells that its connection has ended."""
+        self.turn.read_clock()
         if not parts:
-            self.peers.link_lost(address)
+            self.admission.link_lost(address)
             return
-        self.now_ms = self.clock.now_ms()
         try:
             frame = self._codec.decode_up(parts[0])
         except msgspec.DecodeError as error:
             self.peers.reset(address, f"its frame is unreadable: {error}", final=True)
             return
         if isinstance(frame, frames.Hello):
-            self.peers.hello(address, frame)
+            self.greet(address, frame)
             return
         peer = self.peers.by_address.get(address)
         if peer is None or frame.number != peer.received + 1:
             self.peers.reset(address, "frames were lost" if peer else "the store has no such link")
         elif peer.incarnation in self.peers.by_incarnation:
-            self._apply(peer, frame, parts)
-
-    def _apply(self, peer: Peer, frame: frames.Turn, parts: Sequence[Buffer]) -> None:
-        peer.received, peer.pong = frame.number, frame.ping
-        peer.revision = max(peer.revision, frame.revision)
-        peer.heard_at = now = self.clock.monotonic()
-        if frame.number == 1 or now - peer.ponged_at > _PONG_SECONDS:
-            peer.pong_due = True
-        if frame.revision > self.metadata.revision:
-            self.metadata.catch_up()
-        answers = peer.answers
-        while answers and (oldest := next(iter(answers))) <= frame.answered:
-            del answers[oldest]
-        peer.refused_in_frame = False
-        for sequence, command in self._codec.commands_of(frame, parts):
-            if isinstance(command, Refused):
-                peer.notify(Failure(sequence, command.code, command.text))
-            else:
-                self._run(peer, sequence, command)
-        if peer.resyncing:
-            peer.resyncing = False
-            self.peers.update_resyncing()
-
-    def _run(self, peer: Peer, sequence: int, command: Command[Any]) -> None:
-        once = command.once
-        if once and sequence <= peer.applied:
-            answer = self._first_answer(peer, sequence, command)
-        else:
-            peer.sequence = sequence
-            result = self._execute(peer, command)
-            if self.forwarder.waiting:
-                self.forwarder.drain()
-            if once:
-                peer.applied = sequence
-            if not sequence or result is LATER or type(command) is commands.Settle:
-                return
-            answer = answer_to(sequence, result)
-            if once and result is not None:
-                peer.answers[sequence] = answer
-        if type(command) is commands.Publish:
-            peer.refused_in_frame |= sequence in peer.answers
-        if isinstance(command, _TREE_CHANGES):
-            self.peers.answer_once_replicated(peer, answer)
-        else:
-            peer.notify(answer)
-
-    def _first_answer(self, peer: Peer, sequence: int, command: Command[Any]) -> Reply | Failure:
-        answer = peer.answers.get(sequence) or Reply(sequence, NOTHING)
-        if isinstance(command, commands.Publish) and isinstance(answer, Reply):
-            for refusal in result_decoder(commands.Publish)(answer.result) or ():
-                if refusal.verdict in publishing.WAITING_VERDICTS:
-                    peer.waiting.add(refusal.topic)
-        return answer
-
-    def _execute(self, peer: Peer, command: Command[Any]) -> Any:
-        try:
-            return HANDLERS[type(command)](self, peer, command)
-        except Refused as refused:
-            return refused
-        except Damaged as damage:
-            topic = self.topics.by_id.get(commands.topic_of(command))
-            if topic is not None:
-                self.topics.fence_damaged(topic, damage)
-            return Refused(
-                Code.UNAVAILABLE, f"damaged data: {damage}", topic.state if topic else None
-            )
-        except (WriteFailed, OutcomeUnknown):
-            raise
-        except Exception:
-            # Exiting would not help: the command would be sent again, for ever.
-            log.exception("a fault in %s", type(command).__name__)
-            return Refused(Code.INTERNAL, "internal error; the store's log has the details")
+            peer.received, peer.pong, peer.heard_at = frame.number, frame.ping, self.turn.now
+            peer.revision = max(peer.revision, frame.revision)
+            if frame.number == 1 or self.turn.now - peer.ponged_at > _PONG_SECONDS:
+                peer.pong_due = True
+            if frame.revision > self.metadata.revision:
+                self.catch_up()
+            self._executor.apply(peer, self._codec, frame, parts)
 
     def finish_turn(self) -> Outgoing:
         """Does a bounded amount of its own work, commits, and only then lets any frame out."""
-        now = self.clock.monotonic()
-        self.now_ms = self.clock.now_ms()
-        if now >= self._watch_at:
-            self._watch_at = now + _WATCH_SECONDS
-            self.peers.work(now)
-        self.calls.work(now)
-        self.peers.pass_barrier(now)
-        due_ms = min(self.delays.work(), self._wills.work())
-        if self.metadata.flags.changing and self.share.has_tree:
-            self.metadata.flags.step()
-            due_ms = self.now_ms
-        self.forwarder.drain()
-        due = self.topics.work(now)
-        if self.forwarder.waiting:
-            self.forwarder.drain()
-            due = now
-        self.next_wake = min(due, now + (due_ms - self.now_ms) / 1000, now + frames.PING_SECONDS)
-        if self.must_commit or self.disk.dirty:
+        turn = self.turn
+        turn.read_clock()
+        wake_at = self._work()
+        if turn.changed_topics and self._save_at == math.inf:
+            self._save_at = turn.now + _SAVE_SECONDS
+        if turn.must_commit or turn.now >= self._save_at or self.disk.dirty:
             self._commit()
+        self.next_wake = min(wake_at, turn.queue.next_due, self._save_at)
         self.topics.memory.unanswered.clear()
-        return self.peers.frames(self._codec, now, all_durable=not self.topics.changed)
+        self.cascade.topics_deleted_in_turn = 0
+        return self.peers.frames(self._codec, all_durable=not turn.changed_topics)
+
+    def _work(self) -> float:
+        """Returns when there is more to do, apart from the queue of pending work."""
+        turn, fetches = self.turn, self._consuming.waiting_fetches
+        if turn.now >= self._watch_at:
+            self._watch_at = turn.now + _WATCH_SECONDS
+            self.admission.watch()
+        self._calls.work()
+        self.peers.pass_what_is_replicated()
+        while fetches and not turn.resyncing:
+            peer, address, sequence, fetch = fetches.pop(0)
+            if peer.address == address:  # Else it comes again on the new link.
+                self._executor.run(peer, sequence, fetch)
+        due_ms = self._release_what_is_due()
+        if self.flags.changing:
+            self.flags.step()
+            self.cascade.follow()
+            due_ms = turn.now_ms
+        if self.upkeep.work():
+            due_ms = turn.now_ms
+        self.forwarder.drain()
+        return turn.now + min((due_ms - turn.now_ms) / 1000, frames.PING_SECONDS)
+
+    def _release_what_is_due(self) -> int:
+        """Publishes some delayed messages and wills. Returns when the next is due."""
+        due_ms = min(self.delays.work(), self._wills.work())
+        self.cascade.follow()
+        self.forwarder.drain()
+        return due_ms
 
     def _commit(self) -> None:
-        started = self.clock.monotonic()
-        self.must_commit = False
+        started = time.perf_counter()
+        self.turn.must_commit, self._save_at = False, math.inf
         self.topics.save()
         if self.disk.dirty:
             self.peers.save()
             self.disk.commit()
             self.commits += 1
-            self.commit_seconds += self.clock.monotonic() - started
+            self._commit_seconds += time.perf_counter() - started
 
     def stop(self, hand_over: bool = False) -> None:
         """With `hand_over` the broker goes on, so transient messages are written too."""
-        if hand_over:
-            self.topics.free_memory(-1)
-        self.topics.save_exactly()
+        self.upkeep.empty_journal(transient_too=hand_over)
         self.peers.save()
         self._commit()
 
-    # What follows from a change to the tree.
+    def bequeath(self) -> Inheritance:
+        """After a failed write."""
+        return Inheritance(self.turn.epoch.number, self.turn.events, *self.topics.salvage())
 
-    def _tree_changed(self, puts: list[Node], removals: list[Removal], delta: Delta | None) -> None:
-        if delta is not None:
-            self.peers.announce(delta, removals)
-        # There may be very many bindings, and nothing here follows from them.
-        notable = [each for each in removals if type(each.node.record) is not records.Binding]
-        # Topics first: what a connection gives back to a queue that goes with it is wasted work.
-        may_read = contents.may_read(self.topics.by_id, notable)
-        for removal in notable:
-            if removal.node.id in self.topics.by_id:
-                self.topics.delete(removal.node.id, removal.why, may_read)
-        for removal in notable:
-            self._removed(removal, cascaded=removal is not removals[0])
-        for node in puts:
-            if isinstance(node.record, records.Topic):
-                self.topics.put(node.id, node.record)
-            elif isinstance(node.record, records.Gateway):
-                self.peers.add_gateway(node.id, node.record)
-        for node in puts + [removal.node for removal in notable]:
-            if isinstance(node.record, _POLICY_RECORDS):
-                for topic in self.topics.by_id.values():
-                    self.topics.refresh_policy(topic)
-                self.chores.look_at_all(self.topics.migrating)  # Their cluster may have gone.
-                break
+    # The broker as a whole.
 
-    def _removed(self, removal: Removal, cascaded: bool) -> None:
-        node = removal.node
-        match record := node.record:
-            case records.Topic() if self.share.has_tree:
-                self.record(Event(0, record.vhost, "queue", record.name, "deleted", removal.why))
-            case records.Exchange():
-                self.delays.drop_all(node.id, record, removal.why)
-                if self.share.has_tree:
-                    self.record(
-                        Event(0, record.vhost, "exchange", record.name, "deleted", removal.why)
-                    )
-            case records.Topic():
-                self.topics.condemned.discard(node.id)
-            case records.Connection():
-                if peer := self.peers.by_incarnation.get(record.gateway):
-                    self.peers.end_connection(peer, record.number, removal.taken_over)
-            case records.Gateway():
-                self.peers.remove(record.incarnation)
-            case records.Will() if cascaded:
-                self._wills.orphaned(record)
-        # Any store may have written a vhost's cells, for a will.
-        has_cells = node.id in self.disk.owners or isinstance(record, records.Vhost)
-        if has_cells and self.share.owns(node.id):
-            self.topics.graves[node.id] = None
-
-    # For its parts.
-
-    def delete_topic(self, topic: Topic, why: str) -> None:
-        if self.share.has_tree:
-            self.metadata.delete(topic.id, why)
-        else:
-            self.mail.condemn(topic.id, why)
-            self.topics.condemned.add(topic.id)
-            self.topics.delete(topic.id, why)
-            self.topics.graves[topic.id] = None
-
-    def record(self, event: Event) -> None:
-        event.time_ms = self.now_ms
-        self.events.record(event)
-
-    def write_cell(self, write: CellWrite) -> None:
-        if write.owner in self.metadata.tree.by_id:
-            tables.write(self.disk, write)
-
-    def alarms_notice(self) -> frames.Alarms:
-        return frames.Alarms(self.alarms, self.clock.offset_ms)
-
-    def _tell_all(self, notice: frames.Notice) -> None:
-        for peer in self.peers.by_address.values():
-            peer.notify(notice)
+    @property
+    def alarms(self) -> list[str]:
+        return self.admission.alarms.reasons
 
     def set_alarms(self, reasons: list[str]) -> None:
         """While there is one, gateways hold publishers back. All else goes on."""
         if reasons != self.alarms:
             log.warning("alarms: %s", "; ".join(reasons) or "cleared")
-            self.alarms = reasons
-            self._tell_all(self.alarms_notice())
+            self._announce(reasons)
 
-    def advance_clock(self, by_ms: int) -> None:
+    def _announce(self, alarms: list[str]) -> None:
+        self.admission.alarms = frames.Alarms(alarms, self.clock.offset_ms)
+        self.peers.notify_all(self.admission.alarms)
+
+    def _sync(self, peer: Peer, command: commands.Sync) -> None:
+        self.upkeep.finish_settling()
+        self.turn.must_commit = True
+
+    def _advance_clock(self, peer: Peer, command: commands.AdvanceClock) -> int:
+        if not self.settings.test_clock:
+            raise Refused(Code.ACCESS_REFUSED, "the clock moves only with the setting test_clock")
+        if not 0 <= command.by_ms < 1 << 50:
+            raise Refused(Code.INVALID, "the clock moves only forwards, and not that far")
+        self._move_clock(command.by_ms)
+        return self.turn.now_ms
+
+    def _move_clock(self, by_ms: int) -> None:
         self.clock.offset_ms += by_ms
-        self.now_ms = self.clock.now_ms()
-        self._tell_all(self.alarms_notice())
-        while min(self.delays.work(), self._wills.work()) <= self.now_ms:
-            self.forwarder.drain()
+        self.turn.read_clock()
+        self._announce(self.alarms)
+        while self._release_what_is_due() <= self.turn.now_ms:
+            pass
+
+    def _status(self, peer: Peer, command: commands.Status) -> StoreStatus:
+        topics, storage, tree = self.topics, self.disk.storage, self.metadata.tree
+        abnormal = Counter(topics.abnormal_states().values())
+        states = {state.value: abnormal[state] for state in TopicState}
+        states[TopicState.ACTIVE] = len(topics.by_id) - abnormal.total()
+        states[TopicState.DELETING] = len(topics.to_reclaim)
+        ready, held, counts = topics.totals()
+        return StoreStatus(
+            name=self.name,
+            now_ms=self.turn.now_ms,
+            started_ms=self._started_ms,
+            boot=tree.id_at("boot"),
+            engine=storage.name,
+            alarms=self.alarms,
+            peers=[(each.role, each.name) for each in self.peers.by_address.values()],
+            states=states,
+            ready=ready,
+            unacknowledged=held,
+            counts=counts,
+            rejections=dict(self.turn.events.rejections),
+            discards=dict(self.turn.events.discards),
+            gauges={
+                "disk_free_bytes": storage.free_bytes() or 0,
+                "wal_bytes": 0,
+                **storage.gauges(),
+                **process_gauges(),
+                **self.placement.gauges(),
+                "commits": self.commits,
+                "commit_seconds": self._commit_seconds,
+                "cache_bytes": topics.memory.used_bytes,
+                "nodes": len(tree.by_id),
+                "delayed": self.delays.total(),
+            },
+        )

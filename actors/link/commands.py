@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from msgspec import Struct, field
 
+from keepwhile.actors.jobs.snapshot import Step, TopicSnapshot
 from keepwhile.actors.model.messages import Messages
 from keepwhile.actors.model.records import CellWrite, Path, Record, Removal
 from keepwhile.actors.model.reports import (
@@ -369,7 +370,7 @@ class Reschedule(Change[str]):
 
 class DuePage(Struct, array_like=True):
     now_ms: int
-    topics: list[TopicStats]
+    topics: list[TopicSnapshot]
     more: bool
 
 
@@ -382,15 +383,6 @@ class ListDue(Command[DuePage]):
     job: str
     after: int = 0
     limit: int = 100
-
-
-class Step(Struct, array_like=True, omit_defaults=True, frozen=True):
-    """One bounded piece of a job's work. What the fields mean is up to the job."""
-
-    action: str
-    name: str = ""
-    amount: int | None = None
-    before_ms: int | None = None
 
 
 class Effect(Struct, array_like=True):

@@ -87,7 +87,8 @@ class Deliver(_Tagged):
     # which is answered in the same frame, the run, and the first index and the end in that.
     echo: tuple[int, int, int, int] | None = None
     redelivered: bool = False
-    returns: int = 0  # How often it came back, where the topic counts that.
+    returns: int = 0  # How often a consumer failed with it.
+    shows_returns: bool = False  # Whether its queue puts that number in a header.
 
 
 class Dismiss(_Tagged):

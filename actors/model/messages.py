@@ -158,13 +158,9 @@ class Messages(Struct, array_like=True, omit_defaults=True, gc=False):
             facts and [facts[index] for index in indexes],
         )
 
-    def pack(self) -> Batch:
+    def pack(self, times: list[int] | None = None) -> Batch:
         routes, bodies = self.routes, self.bodies
         count = len(routes)
-        if count == 1 and self.facts is None:  # All that slow publishers ever send.
-            size = len(bodies[0])
-            head = pack(Head(routes, self.properties, [size], None))
-            return Batch(self.encoding, self.persistent, 1, size, False, head, bodies[0])
         if routes[0] == routes[-1] and routes.count(routes[0]) == count:
             routes = routes[:1]
         facts = self.facts if self.facts and any(self.facts) else None
@@ -175,7 +171,7 @@ class Messages(Struct, array_like=True, omit_defaults=True, gc=False):
             count,
             sum(sizes),
             facts is not None,
-            pack(Head(routes, self.properties, sizes, facts)),
+            pack(Head(routes, self.properties, sizes, facts, times)),
             bodies[0] if count == 1 else pack(bodies),
         )
 

@@ -44,6 +44,7 @@ class Outcome(IntEnum):
     REJECT = 3  # Dead-lettered, or dropped.
     UNSEEN = 4  # It never reached the client, so it does not count as a delivery.
     LINK_LOST = 5  # The store's own: it may have reached the client, and its return is no failure.
+    RELEASE = 6  # The client saw it and gave it back, but says that it did not fail.
 
 
 class Reason(StrEnum):

@@ -210,6 +210,7 @@ class Consumer:
             self._shows_offsets,
         )
         delivery.weight = weight
+        delivery.show_returns = delivery.returns > 0 and notice.shows_returns
         count = delivery.count
         self.held.add(position, position + count)
         self.received += count

@@ -29,14 +29,15 @@ class Delivery:
         self.count = len(messages.routes)
         self.time_ms = time_ms  # When they reached the queue.
         self.redelivered = redelivered
-        self.returns = returns  # How often they came back, where the queue counts that.
+        self.returns = returns  # How often a consumer failed with them.
+        self.show_returns = False  # Whether each carries that as `x-delivery-count`.
         self.show_offsets = show_offsets  # Whether each carries its position as `x-stream-offset`.
         self.weight = 0  # What they took from the consumer's byte credit.
 
     @property
     def untouched(self) -> bool:
         """Whether the broker has nothing to add to any of these messages."""
-        if self.returns or self.show_offsets:
+        if self.show_returns or self.show_offsets:
             return False
         facts = self.messages.facts
         return facts is None or not any(
@@ -55,7 +56,7 @@ class Delivery:
         return message
 
     def _add_own_headers(self, headers: dict[str, Any], index: int) -> None:
-        if self.returns:
+        if self.show_returns:
             headers["x-delivery-count"] = self.returns
         if self.show_offsets:
             headers["x-stream-offset"] = self.position + index

@@ -9,9 +9,8 @@ from collections.abc import Iterator
 
 from keepwhile.actors.cluster.directory import LEASE_SECONDS, Directory, Unreachable
 from keepwhile.actors.cluster.map import ClusterMap, Member, Share, bundle_of
-from keepwhile.actors.model.vocabulary import Code, Refused, TopicState
+from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.store.storage import OutcomeUnknown
-from keepwhile.store.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +18,6 @@ POLL_SECONDS = 0.1
 _RENEW_SECONDS = LEASE_SECONDS / 5
 # A store that lost the database for this long gives the others as long to find it again too.
 _OUTAGE_SECONDS = 1.5 * _RENEW_SECONDS
-# Topics are CLOSING for this long before they move, so that acks on their way still arrive here.
-_CLOSING_SECONDS = 0.15
 
 
 class Membership:
@@ -32,12 +29,10 @@ class Membership:
         self.share = Share()
         self._renewed_at = self._poll_at = self._judge_at = 0.0
         self._read_at = math.inf
-        self._hand_over_at = math.inf
 
     def start_term(self) -> Share:
         """Joins, or ends the present term, and serves whatever is due to this store now."""
         self._renewed_at = time.monotonic()
-        self._hand_over_at = math.inf
         with self._directory.changing() as (cluster, expired):
             new = self._name not in cluster.members
             cluster.members[self._name] = self._member
@@ -111,50 +106,38 @@ class Membership:
     def flags_of_stores(self) -> dict[str, list[str]]:
         return {name: member.flags for name, member in self._cluster.members.items()}
 
-    def watch(self, store: Store, now: float) -> bool:
-        """Between turns. Returns whether this term must end."""
-        if store.disk.dirty:  # Only before the first turn.
-            return False
-        if now >= self._hand_over_at:
-            return True
+    def watch(self, now: float) -> bool:
+        """Between turns, it renews the lease. Returns whether it has read the map too."""
         if now - self._renewed_at >= _RENEW_SECONDS:
             self._renew()
-        if now >= self._poll_at:
-            self._poll_at = now + POLL_SECONDS
-            self._cluster, expired = self._directory.read()
-            if self._dead(expired):
-                with self._directory.changing() as (self._cluster, expired):
-                    if self._remove(self._cluster, self._dead(expired)):
-                        self._cluster.rebalance()
-            self._check_term(self._cluster)
-            store.mail.collect()
-            self._follow_map(store, now)
-        # What the mail set off, such as a will, needs a whole turn.
-        return now >= self._hand_over_at and not store.disk.dirty and not store.forwarder.waiting
+        if now < self._poll_at:
+            return False
+        self._poll_at = now + POLL_SECONDS
+        self._cluster, expired = self._directory.read()
+        if self._dead(expired):
+            with self._directory.changing() as (self._cluster, expired):
+                if self._remove(self._cluster, self._dead(expired)):
+                    self._cluster.rebalance()
+        self._check_term(self._cluster)
+        return True
+
+    def bundles_due(self) -> frozenset[int]:
+        """What the map, as last read, wants this store to serve."""
+        return frozenset(self._cluster.due_to(self._name))
 
     def _check_term(self, cluster: ClusterMap) -> None:
         member = cluster.members.get(self._name)
         if member is None or member.term != self.share.term:
             raise OutcomeUnknown("another store has taken over")
 
-    def _follow_map(self, store: Store, now: float) -> None:
-        due = frozenset(self._cluster.due_to(self._name))
-        if due == self.share.bundles:
-            return
-        leaving = self.share.bundles - due
-        self._hand_over_at = min(self._hand_over_at, now + _CLOSING_SECONDS if leaving else now)
-        for topic in store.topics.by_id.values() if leaving else ():
-            if bundle_of(topic.id) in leaving and topic.state is TopicState.ACTIVE:
-                store.topics.hand_over(topic)
-
-    def transfer(self, store: Store, topic_id: int, to: str) -> str:
+    def transfer(self, topic_id: int, to: str) -> str:
         """Without a name, the bundle goes to the store that has the fewest."""
         try:
-            return self._transfer(store, topic_id, to)
+            return self._transfer(topic_id, to)
         except Unreachable as error:
             raise OutcomeUnknown(str(error)) from error
 
-    def _transfer(self, store: Store, topic_id: int, to: str) -> str:
+    def _transfer(self, topic_id: int, to: str) -> str:
         with self._directory.changing() as (cluster, _):
             self._check_term(cluster)
             others = [name for name in cluster.members if name != self._name]
@@ -168,5 +151,4 @@ class Membership:
             text = f"{problem}; the stores are {', '.join(cluster.members)}"
             raise Refused(Code.INVALID if to else Code.PRECONDITION_FAILED, text)
         self._cluster = cluster
-        self._follow_map(store, time.monotonic())
         return choices[0]

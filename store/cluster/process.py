@@ -12,6 +12,8 @@ from keepwhile.actors.host.clock import AwakeClock
 from keepwhile.actors.host.settings import Settings, StartupError
 from keepwhile.actors.model.flags import FEATURE_FLAGS
 from keepwhile.store.cluster.membership import POLL_SECONDS, Membership
+from keepwhile.store.cluster.placement import ClusterPlacement
+from keepwhile.store.cluster.store import ClusterStore, FollowerStore
 from keepwhile.store.forwarding.forwarder import ReadHeaders
 from keepwhile.store.history import Events
 from keepwhile.store.keeper import Keeper
@@ -48,17 +50,18 @@ def _serve_terms(
     def must_end(store: Store, now: float) -> bool:
         if not actor.ready and membership.has_its_share:
             actor.report_ready("serving its share of the cluster")
-        return membership.watch(store, now)
+        assert isinstance(store, ClusterStore)
+        return store.must_end(now)
 
     def serve_one_term() -> None:
         share = membership.start_term()
         with contextlib.closing(PostgresStorage(settings.storage, share.term)) as storage:
+            placement = ClusterPlacement(share, membership)
+            kind = ClusterStore if share.has_tree else FollowerStore
 
             def build(heir: Inheritance | None) -> Store:
-                heir = heir or Inheritance(0, events, {})
-                store = Store(actor.name, settings, storage, clock, read_headers, heir, share)
-                store.membership = membership
-                return store
+                heir = heir or Inheritance(0, events, {}, {})
+                return kind(actor.name, settings, storage, clock, read_headers, heir, placement)
 
             try:
                 with membership.recovering():

@@ -1,23 +1,21 @@
 """Delayed messages: rows of their exchange in order of due time, which cost no memory."""
 
-import itertools
 import logging
 import struct
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from keepwhile.actors.model.matchers import DELAYED
 from keepwhile.actors.model.messages import Batch, Messages
+from keepwhile.actors.model.nodes import Nodes
 from keepwhile.actors.model.ranges import ENDLESS
 from keepwhile.actors.model.records import Exchange
 from keepwhile.actors.model.reports import SAMPLE_MESSAGES_MAX, DelayedMessage, Event, sample_of
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.store.disk import Key
+from keepwhile.store.placement import Placement
 from keepwhile.store.storage import Damaged
-
-if TYPE_CHECKING:
-    from keepwhile.store.store import Store
+from keepwhile.store.turn import Forward, Turn
 
 log = logging.getLogger(__name__)
 
@@ -27,38 +25,38 @@ _RELEASED_PER_STEP = 500
 
 
 class Delays:
-    def __init__(self, store: "Store") -> None:
-        self._store = store
-        self._numbers = itertools.count()
-        self._counts: dict[int, int] = {}  # Counted when first asked for.
+    def __init__(self, turn: Turn, placement: Placement, nodes: Nodes) -> None:
+        self._turn = turn
+        self._disk = turn.disk
+        self._placement = placement
+        self._nodes = nodes
+        self._counts: dict[int, int] = {}  # Each is counted when first asked for.
         self._next_due: dict[int, int] = {
             exchange_id: 0
-            for exchange_id, exchange in store.metadata.tree.all(Exchange)
+            for exchange_id, exchange in nodes.all(Exchange)
             if exchange.type == DELAYED
-            and exchange_id in store.disk.owners
-            and store.share.owns(exchange_id)
+            and exchange_id in turn.disk.owners
+            and placement.owns(exchange_id)
         }
 
-    def hold(self, exchange_id: int, batch: Batch) -> None:
-        messages = batch.unpack()
-        self._store.topics.save_epoch()
+    def add(self, exchange_id: int, messages: Messages) -> None:
         for index in range(len(messages)):
             facts = messages.facts_at(index)
             one = messages.slice(index, index + 1)
             one.facts = [replace(facts, delay_ms=0)]
-            self._put(exchange_id, self._store.now_ms + facts.delay_ms, one.pack())
+            self._put(exchange_id, self._turn.now_ms + facts.delay_ms, one.pack())
 
     def _put(self, exchange_id: int, due_ms: int, batch: Batch) -> bytes:
-        key = _KEY.pack(Key.DELAYED, due_ms, self._store.topics.epoch, next(self._numbers))
-        self._store.disk.put(exchange_id, key, batch)
-        if self._store.share.owns(exchange_id):
+        key = _KEY.pack(Key.DELAYED, due_ms, *self._turn.epoch.unique_key())
+        self._disk.put(exchange_id, key, batch)
+        if self._placement.owns(exchange_id):
             self._next_due[exchange_id] = min(due_ms, self._next_due.get(exchange_id, ENDLESS))
         if exchange_id in self._counts:
             self._counts[exchange_id] += 1
         return key
 
     def _delete(self, exchange_id: int, key: bytes) -> None:
-        self._store.disk.delete(exchange_id, key)
+        self._disk.delete(exchange_id, key)
         if exchange_id in self._counts:
             self._counts[exchange_id] -= 1
 
@@ -80,15 +78,13 @@ class Delays:
         if count:
             where = (exchange.vhost, "exchange", exchange.name)
             detail = f"the exchange that delayed it went: {why}"
-            self._store.record(
-                Event(0, *where, "dropped", detail, count, self._sample(exchange_id))
-            )
+            self._turn.record(Event(0, *where, "dropped", detail, count, self._sample(exchange_id)))
         self._next_due.pop(exchange_id, None)
         self._counts.pop(exchange_id, None)
 
     def _sample(self, exchange_id: int) -> Batch | None:
         try:
-            rows = self._store.disk.page(exchange_id, Key.DELAYED, Batch, SAMPLE_MESSAGES_MAX)
+            rows = self._disk.page(exchange_id, Key.DELAYED, Batch, SAMPLE_MESSAGES_MAX)
         except Damaged:
             return None
         if not rows:
@@ -104,31 +100,30 @@ class Delays:
         if not self._next_due:
             return ENDLESS
         for exchange_id, due_ms in list(self._next_due.items()):
-            if due_ms <= self._store.now_ms:
+            if due_ms <= self._turn.now_ms:
                 try:
                     self._release(exchange_id)
                 except Damaged as damage:
                     log.error("delayed messages are stuck: %s; see `keepwhile check`", damage)
-                    self._next_due[exchange_id] = self._store.now_ms + 60_000
+                    self._next_due[exchange_id] = self._turn.now_ms + 60_000
         return min(self._next_due.values(), default=ENDLESS)
 
     def _release(self, exchange_id: int) -> None:
-        store = self._store
-        exchange = store.metadata.tree.get(Exchange, exchange_id)
-        rows = store.disk.page(exchange_id, Key.DELAYED, Batch, _RELEASED_PER_STEP)
+        exchange = self._nodes.get(Exchange, exchange_id)
+        rows = self._disk.page(exchange_id, Key.DELAYED, Batch, _RELEASED_PER_STEP)
         if exchange is None or not rows:
             del self._next_due[exchange_id]
             return
         run: Messages | None = None
         for key, batch in rows:
             self._next_due[exchange_id] = due_ms = _KEY.unpack(key)[1]
-            if due_ms > store.now_ms:
+            if due_ms > self._turn.now_ms:
                 break
             self._delete(exchange_id, key)
             one = batch.unpack()
             if run is None or (run.encoding, run.persistent) != (one.encoding, one.persistent):
                 run = Messages(one.encoding, one.persistent, [], [], [], [])
-                store.forwarder.publish(exchange.vhost, exchange.name, run)
+                self._turn.forwards.append(Forward(exchange.vhost, exchange.name, run))
             run.routes += one.routes
             run.properties += one.properties
             run.bodies += one.bodies
@@ -136,7 +131,7 @@ class Delays:
 
     def count(self, exchange_id: int) -> int:
         if exchange_id not in self._counts:
-            self._counts[exchange_id] = self._store.disk.count(exchange_id, Key.DELAYED)
+            self._counts[exchange_id] = self._disk.count(exchange_id, Key.DELAYED)
         return self._counts[exchange_id]
 
     def total(self) -> int:
@@ -144,22 +139,23 @@ class Delays:
 
     def page(self, exchange_id: int, after: str, limit: int) -> list[DelayedMessage]:
         start = _key_of(after) if after else None
-        rows = self._store.disk.page(exchange_id, Key.DELAYED, Batch, limit, start)
+        rows = self._disk.page(exchange_id, Key.DELAYED, Batch, limit, start)
         return [DelayedMessage(_id_of(key), _KEY.unpack(key)[1], batch) for key, batch in rows]
 
     def reschedule(self, exchange_id: int, message_id: str, due_ms: int | None) -> str:
-        store, key = self._store, _key_of(message_id)
-        exchange = store.metadata.tree.get(Exchange, exchange_id)
-        batch = store.disk.get(exchange_id, key, Batch)
+        key = _key_of(message_id)
+        exchange = self._nodes.get(Exchange, exchange_id)
+        batch = self._disk.get(exchange_id, key, Batch)
         if exchange is None or batch is None:
             raise Refused(Code.NOT_FOUND, f"no delayed message '{message_id}'")
         self._delete(exchange_id, key)
         if due_ms is not None:
-            store.topics.save_epoch()
             return _id_of(self._put(exchange_id, min(max(due_ms, 0), ENDLESS - 1), batch))
         where = (exchange.vhost, "exchange", exchange.name)
         sample = sample_of(batch.unpack())
-        store.record(Event(0, *where, "cancelled", "an operator cancelled its delay", 1, sample))
+        self._turn.record(
+            Event(0, *where, "cancelled", "an operator cancelled its delay", 1, sample)
+        )
         return ""
 
 

@@ -1,88 +1,69 @@
 """Routes the store's own publishes. They commit together with their removal from the source."""
 
 import struct
-from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
 from keepwhile.actors.link.commands import Verdict
 from keepwhile.actors.model import records
-from keepwhile.actors.model.messages import Batch, Death, Facts, Messages, make_route, split_route
+from keepwhile.actors.model.messages import Batch, Death, Messages
+from keepwhile.actors.model.nodes import Nodes
 from keepwhile.actors.model.reports import Event, sample_of
-from keepwhile.actors.model.routing import Targets, broker_headers
+from keepwhile.actors.model.routing import Router, Targets, broker_headers
 from keepwhile.store.disk import Key
+from keepwhile.store.forwarding.delays import Delays
+from keepwhile.store.placement import Placement
 from keepwhile.store.storage import Damaged
-from keepwhile.store.topics import intake
-from keepwhile.store.topics.lifecycle import Use
-from keepwhile.store.topics.topic import Topic
-
-if TYPE_CHECKING:
-    from keepwhile.store.store import Store
+from keepwhile.store.topic import intake
+from keepwhile.store.topic.data import TopicData
+from keepwhile.store.topic.entries import Run
+from keepwhile.store.topic.lifecycle import Use
+from keepwhile.store.topic.topic import Topic
+from keepwhile.store.topics import Topics
+from keepwhile.store.turn import Forward, Turn
 
 # The store knows no protocol. To route on headers it is handed this: encoding, properties, body.
 ReadHeaders = Callable[[int, bytes, bytes], dict[str, Any]]
 
 _PARKED_KEY = struct.Struct(">cqq")
 _UNPARKED_PER_STEP = 64
-_DEATHS_MAX = 1000
-
-
-class _Letters(NamedTuple):
-    vhost: str
-    exchange: str
-    messages: Messages
-    patient: bool  # Whether they wait for a full queue.
-    dead: bool
 
 
 class Forwarder:
-    def __init__(self, store: "Store", read_headers: ReadHeaders) -> None:
-        self._store = store
-        self._read_headers = read_headers
-        # Routed after the command that caused them: one dead letter can lead to the next.
-        self.waiting: deque[_Letters] = deque()
-        self._parked = 0
-
-    def publish(self, vhost: str, exchange: str, messages: Messages) -> None:
-        self.waiting.append(_Letters(vhost, exchange, messages, patient=False, dead=False))
-
-    def dead_letter(
-        self, source: Topic, messages: Messages, reason: str, annotations: dict[str, Any] | None
+    def __init__(
+        self,
+        turn: Turn,
+        placement: Placement,
+        nodes: Nodes,
+        router: Router,
+        topics: Topics,
+        delays: Delays,
+        read_headers: ReadHeaders,
     ) -> None:
-        policy = source.policy
-        assert policy.dead_letter_exchange is not None
-        rewritten: dict[tuple[bytes, int], tuple[bytes, Facts]] = {}
-        routes: list[bytes] = []
-        all_facts: list[Facts | None] = []
-        for index, route in enumerate(messages.routes):
-            facts = messages.facts_at(index)
-            known = rewritten.get((route, id(facts)))
-            if known is None:
-                known = _rewrite(source, route, facts, reason, annotations)
-                rewritten[route, id(facts)] = known
-            routes.append(known[0])
-            all_facts.append(known[1])
-        letters = replace(messages, routes=routes, facts=all_facts)
-        letters.persistent = messages.persistent or source.record.type != "classic"
-        patient = policy.dead_letter_strategy == "at-least-once"
-        exchange = policy.dead_letter_exchange
-        self.waiting.append(_Letters(source.record.vhost, exchange, letters, patient, dead=True))
+        self._turn = turn
+        self._placement = placement
+        self._nodes = nodes
+        self._router = router
+        self._topics = topics
+        self._delays = delays
+        self._read_headers = read_headers
 
     def drain(self) -> None:
-        while self.waiting:
-            self._route(self.waiting.popleft())
+        """Call it after whatever may discard a message. One dead letter can lead to the next."""
+        while self._turn.forwards:
+            self._route(self._turn.forwards.popleft())
 
-    def _route(self, letters: _Letters) -> None:
-        store, messages = self._store, letters.messages
-        exchange_id = store.metadata.tree.id_at("exchange", letters.vhost, letters.exchange)
+    def _route(self, forward: Forward) -> None:
+        messages = forward.messages
+        exchange_id = self._nodes.id_at("exchange", forward.vhost, forward.exchange)
         by_target: dict[int, list[int]] = {}
         lost: dict[str, list[int]] = {}
         for index in range(len(messages)):
             targets = self._targets(exchange_id, messages, index) if exchange_id else ()
             why = "no binding matched" if exchange_id else "the exchange does not exist"
-            if letters.dead and targets:
+            if forward.dead and targets:
                 targets = self._without_cycles(targets, messages.facts_at(index).deaths)
                 why = "it would have gone round a dead-letter cycle"
             if not targets:
@@ -91,19 +72,19 @@ class Forwarder:
                 by_target.setdefault(target, []).append(index)
         for why, indexes in lost.items():
             sample = sample_of(messages.select(indexes))
-            where = (letters.vhost, "exchange", letters.exchange)
-            store.record(Event(0, *where, "unroutable", why, len(indexes), sample))
+            where = (forward.vhost, "exchange", forward.exchange)
+            self._turn.record(Event(0, *where, "unroutable", why, len(indexes), sample))
+        whole = Run(messages)
         for target, indexes in by_target.items():
-            batch = messages.select(indexes).pack()
-            if topic := store.topics.by_id.get(target):
-                self._hand_to(topic, batch, letters.patient)
+            run = whole if len(indexes) == whole.count else Run(messages.select(indexes))
+            if topic := self._topics.get(target):
+                self._hand_to(topic, run, forward.patient)
                 continue
-            if store.metadata.tree.get(records.Exchange, target):
-                store.delays.hold(target, batch)
-            elif not store.share.owns(target):
-                self._park(target, batch)
-            if not store.share.owns(target):
-                store.mail.announce_rows(target)
+            if self._nodes.get(records.Exchange, target):
+                self._delays.add(target, run.messages)
+            else:
+                self._park(target, run.messages)
+            self._placement.cells_written(self._turn.disk, target)
 
     def _targets(self, exchange_id: int, messages: Messages, index: int) -> Targets:
         def headers() -> dict[str, Any]:
@@ -111,14 +92,15 @@ class Forwarder:
             return self._read_headers(messages.encoding, properties, body) | broker_headers(facts)
 
         route, facts = messages.routes[index], messages.facts_at(index)
-        return self._store.metadata.router.route(exchange_id, route, facts, headers)
+        return self._router.route(exchange_id, route, facts, headers)
 
-    def after_delay(self, exchange_id: int, batch: Batch) -> set[int]:
+    def after_delay(self, exchange_id: int, messages: Messages) -> set[int]:
         """Where an exchange would route these messages if they were due now."""
-        messages = batch.unpack()
         indexes = range(len(messages))
-        messages.facts = [replace(messages.facts_at(index), delay_ms=0) for index in indexes]
-        return {each for index in indexes for each in self._targets(exchange_id, messages, index)}
+        due = replace(
+            messages, facts=[replace(messages.facts_at(at), delay_ms=0) for at in indexes]
+        )
+        return {each for index in indexes for each in self._targets(exchange_id, due, index)}
 
     def _without_cycles(self, targets: Targets, deaths: tuple[Death, ...]) -> Targets:
         """A cycle is allowed only if a consumer's rejection is part of it."""
@@ -127,70 +109,47 @@ class Forwarder:
             if death.reason == "rejected":
                 break
             passed.add(death.queue)
-        queues = ((each, self._store.metadata.tree.get(records.Topic, each)) for each in targets)
+        queues = ((each, self._nodes.get(records.Topic, each)) for each in targets)
         return tuple(each for each, queue in queues if queue is None or queue.name not in passed)
 
-    def _hand_to(self, topic: Topic, batch: Batch, patient: bool) -> None:
+    def _hand_to(self, topic: Topic, run: Run, patient: bool) -> None:
         """What a topic cannot take just now is parked beside it, in order."""
+        waiting: Messages | None = run.messages
         try:
-            if not topic.admits(Use.PUBLISH) or topic.open().parked:
-                self._park(topic.id, batch)
-                return
-        except Damaged as damage:
-            self._store.topics.fence_damaged(topic, damage)
-            self._park(topic.id, batch)
-            return
-        for refusal in intake.accept(topic, batch):
-            if refusal.verdict is Verdict.MAXLEN and patient:
-                self._park(topic.id, batch.unpack().select(refusal.indexes or ()).pack())
-            elif refusal.verdict is Verdict.MAXLEN:
-                intake.reject(topic, batch, refusal)
-
-    def _park(self, topic_id: int, batch: Batch) -> None:
-        self._parked += 1
-        key = _PARKED_KEY.pack(Key.PARKED, self._store.topics.epoch, self._parked)
-        self._store.topics.save_epoch()
-        self._store.disk.put(topic_id, key, batch)
-        if (topic := self._store.topics.by_id.get(topic_id)) and topic.data is not None:
-            topic.data.parked = True
-
-    def unpark(self, topic: Topic) -> None:
-        disk = self._store.disk
-        rows = disk.page(topic.id, Key.PARKED, Batch, _UNPARKED_PER_STEP)
-        topic.open().parked = bool(rows)
-        for key, batch in rows:
-            for refusal in intake.accept(topic, batch):
-                if refusal.verdict is Verdict.MAXLEN:
-                    rest = refusal.indexes or ()
-                    if len(rest) < batch.count:
-                        disk.put(topic.id, key, batch.unpack().select(rest).pack())
+            if topic.info.admits(Use.PUBLISH) and not topic.open().parked:
+                waiting = self._offer(topic.open(), run, patient)
+                if waiting is not None and not patient:
+                    intake.reject(topic.info, waiting, Verdict.MAXLEN)
                     return
-            disk.delete(topic.id, key)
-        if rows:
-            topic.postpone()
+        except Damaged as damage:
+            topic.info.fence_damaged(damage)
+        if waiting is not None:
+            self._park(topic.info.id, waiting)
+            if topic.data is not None:
+                topic.data.parked = True
 
+    def _offer(self, data: TopicData, run: Run, patient: bool) -> Messages | None:
+        """Returns those that did not fit."""
+        for verdict, indexes in intake.accept(data, run, in_order=patient) or ():
+            if verdict is Verdict.MAXLEN:
+                return run.messages.select(indexes)
+        return None
 
-def _rewrite(
-    source: Topic, route: bytes, facts: Facts, reason: str, annotations: dict[str, Any] | None
-) -> tuple[bytes, Facts]:
-    """A dead letter's new route, and its facts with this death first."""
-    policy, queue, now_ms = source.policy, source.record.name, source.store.now_ms
-    exchange, key = split_route(route)
-    earlier = [each for each in facts.deaths if (each.queue, each.reason) == (queue, reason)]
-    if earlier:
-        death = replace(earlier[0], count=earlier[0].count + 1, last_ms=now_ms)
-    else:
-        keys = (key.decode(errors="replace"), *facts.cc)
-        name = exchange.decode(errors="replace")
-        death = Death(queue, reason, 1, now_ms, now_ms, name, keys, facts.ttl_ms)
-    deaths = (death, *(each for each in facts.deaths if each not in earlier))[:_DEATHS_MAX]
-    # Its sequence number was for the first publish: the target must not take it for a repeat.
-    facts = replace(facts, ttl_ms=None, deaths=deaths, producer="", sequence=0, origin="")
-    if annotations:
-        facts = replace(facts, annotations=(facts.annotations or {}) | annotations)
-    target = (policy.dead_letter_exchange or "").encode()[:255]
-    if policy.dead_letter_routing_key is None:
-        return make_route(target, key, route[len(exchange) + len(key) + 2 :]), facts
-    return make_route(target, policy.dead_letter_routing_key.encode()[:255]), replace(
-        facts, cc=(), bcc=()
-    )
+    def _park(self, topic_id: int, messages: Messages) -> None:
+        key = _PARKED_KEY.pack(Key.PARKED, *self._turn.epoch.unique_key())
+        self._turn.disk.put(topic_id, key, messages.pack())
+
+    def unpark(self, data: TopicData) -> None:
+        """One bounded step."""
+        disk, topic_id = self._turn.disk, data.info.id
+        cells = disk.page(topic_id, Key.PARKED, Batch, _UNPARKED_PER_STEP)
+        data.parked = bool(cells)
+        for key, batch in cells:
+            rest = self._offer(data, Run(batch.unpack()), patient=True)
+            if rest is not None:
+                if len(rest) < batch.count:
+                    disk.put(topic_id, key, rest.pack())
+                return
+            disk.delete(topic_id, key)
+        if cells:
+            data.info.dispatch_later()

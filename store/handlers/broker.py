@@ -1,105 +1,64 @@
 """Commands about the broker as a whole."""
 
-from collections import Counter
-from typing import TYPE_CHECKING
-
-from keepwhile.actors.host.tuning import process_gauges
 from keepwhile.actors.link import commands
-from keepwhile.actors.model.reports import Counts, DelayedMessage, Event, StoreStatus, add_counts
-from keepwhile.actors.model.vocabulary import Code, Refused, TopicState
-from keepwhile.store.handlers import LATER, handles
-from keepwhile.store.peers import Peer
-from keepwhile.store.topics import describe
-
-if TYPE_CHECKING:
-    from keepwhile.store.store import Store
+from keepwhile.actors.model.reports import DelayedMessage, Event
+from keepwhile.store.calls import Calls
+from keepwhile.store.forwarding.delays import Delays
+from keepwhile.store.handlers import LATER, Handlers
+from keepwhile.store.peers import Peer, Peers
+from keepwhile.store.placement import Placement
+from keepwhile.store.tree.flags import Flags
+from keepwhile.store.turn import Turn
 
 _DELAYED_PER_PAGE_MAX = 1000
 
 
-@handles(commands.Status)
-def status(store: "Store", peer: Peer, command: commands.Status) -> StoreStatus:
-    topics = store.topics
-    states = Counter({state.value: 0 for state in TopicState})
-    states.update(topic.state.value for topic in topics.abnormal)
-    states[TopicState.ACTIVE] = len(topics.by_id) - len(topics.abnormal)
-    states[TopicState.DELETING] = len(topics.graves)
-    counts, ready, held = Counts(), 0, 0
-    add_counts(counts, topics.counts_unloaded)
-    for topic in topics.loaded:
-        add_counts(counts, topic.counts)
-        depth = describe.depth(topic)
-        ready += depth[0]
-        held += depth[2]
-    storage = store.disk.storage
-    gauges = {
-        "disk_free_bytes": storage.free_bytes() or 0,
-        "wal_bytes": 0,
-        **storage.gauges(),
-        **process_gauges(),
-        "term": store.share.term,
-        "bundles": len(store.share.bundles) - store.share.has_tree,
-        "tree": store.share.has_tree,
-        "commits": store.commits,
-        "commit_seconds": store.commit_seconds,
-        "cache_bytes": topics.memory.used_bytes,
-        "nodes": len(store.metadata.tree.by_id),
-        "delayed": store.delays.total(),
-    }
-    return StoreStatus(
-        name=store.name,
-        now_ms=store.now_ms,
-        started_ms=store.started_ms,
-        boot=store.metadata.tree.id_at("boot"),
-        engine=storage.name,
-        alarms=store.alarms,
-        peers=[(each.role, each.name) for each in store.peers.by_address.values()],
-        states=dict(states),
-        ready=ready,
-        unacknowledged=held,
-        counts=counts,
-        rejections=dict(store.events.rejections),
-        discards=dict(store.events.discards),
-        gauges=gauges,
-    )
+class BrokerCommands:
+    def __init__(
+        self,
+        turn: Turn,
+        placement: Placement,
+        peers: Peers,
+        calls: Calls,
+        flags: Flags,
+        delays: Delays,
+    ) -> None:
+        self._turn = turn
+        self._placement = placement
+        self._peers = peers
+        self._calls = calls
+        self._flags = flags
+        self._delays = delays
 
+    def handlers(self) -> Handlers:
+        return {
+            commands.History: self.history,
+            commands.ListDelayed: self.list_delayed,
+            commands.Reschedule: self.reschedule,
+            commands.EnableFlag: self.enable_flag,
+            commands.Call: self.call,
+            commands.Answer: self._calls.answered,
+        }
 
-@handles(commands.History)
-def history(store: "Store", peer: Peer, command: commands.History) -> list[Event]:
-    return store.events.search(command)
+    def history(self, peer: Peer, command: commands.History) -> list[Event]:
+        return self._turn.events.search(command)
 
+    def list_delayed(
+        self, peer: Peer, command: commands.ListDelayed
+    ) -> tuple[int, list[DelayedMessage]]:
+        limit = min(max(command.limit, 0), _DELAYED_PER_PAGE_MAX)
+        page = self._delays.page(command.exchange, command.after, limit)
+        return self._delays.count(command.exchange), page
 
-@handles(commands.ListDelayed)
-def list_delayed(
-    store: "Store", peer: Peer, command: commands.ListDelayed
-) -> tuple[int, list[DelayedMessage]]:
-    limit = min(max(command.limit, 0), _DELAYED_PER_PAGE_MAX)
-    return store.delays.count(command.exchange), store.delays.page(
-        command.exchange, command.after, limit
-    )
+    def reschedule(self, peer: Peer, command: commands.Reschedule) -> str:
+        return self._delays.reschedule(command.exchange, command.id, command.due_ms)
 
+    def enable_flag(self, peer: Peer, command: commands.EnableFlag) -> object:
+        support = {each.name: each.flags for each in self._peers.by_address.values()}
+        support |= self._placement.flags_of_stores()
+        self._flags.enable(command.name, support, peer.answer_later())
+        return LATER
 
-@handles(commands.Reschedule)
-def reschedule(store: "Store", peer: Peer, command: commands.Reschedule) -> str:
-    return store.delays.reschedule(command.exchange, command.id, command.due_ms)
-
-
-@handles(commands.Call)
-def call(store: "Store", peer: Peer, command: commands.Call) -> object:
-    store.calls.start(command, peer.answer_later())
-    return LATER
-
-
-@handles(commands.Answer)
-def answer(store: "Store", peer: Peer, command: commands.Answer) -> None:
-    store.calls.answered(peer, command)
-
-
-@handles(commands.AdvanceClock)
-def advance_clock(store: "Store", peer: Peer, command: commands.AdvanceClock) -> int:
-    if not store.settings.test_clock:
-        raise Refused(Code.ACCESS_REFUSED, "the clock moves only with the setting test_clock")
-    if not 0 <= command.by_ms < 1 << 50:
-        raise Refused(Code.INVALID, "the clock moves only forwards, and not that far")
-    store.advance_clock(command.by_ms)
-    return store.now_ms
+    def call(self, peer: Peer, command: commands.Call) -> object:
+        self._calls.start(command, peer.answer_later())
+        return LATER

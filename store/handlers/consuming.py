@@ -2,160 +2,163 @@
 
 # Compiled by mypyc.
 
-from typing import TYPE_CHECKING
-
 from keepwhile.actors.link import commands
+from keepwhile.actors.link.commands import Reader, Settlement
 from keepwhile.actors.model.ranges import RangeSet
-from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
-from keepwhile.store.chores import clusters
-from keepwhile.store.handlers import LATER, handles
-from keepwhile.store.handlers.topics import use_unexpired
-from keepwhile.store.peers import Peer
+from keepwhile.actors.model.vocabulary import REPLICATOR_PREFIX, Code, Outcome, Refused
+from keepwhile.store.cascade import Cascade
+from keepwhile.store.handlers import LATER, Handlers
+from keepwhile.store.peers import Address, Peer, Peers, answer_to
 from keepwhile.store.storage import Damaged
-from keepwhile.store.topics import intake
-from keepwhile.store.topics.consumer import Consumer
-from keepwhile.store.topics.lifecycle import Use
+from keepwhile.store.topic import intake, migration
+from keepwhile.store.topic.consumer import Consumer
+from keepwhile.store.topic.lifecycle import Use
+from keepwhile.store.topic.topic import Topic
+from keepwhile.store.topics import Topics
+from keepwhile.store.turn import Turn
 
-if TYPE_CHECKING:
-    from keepwhile.store.store import Store
-
-
-@handles(commands.Attach)
-def attach(store: "Store", peer: Peer, command: commands.Attach) -> int:
-    topic = use_unexpired(store, command.reader.topic, Use.SUBSCRIBE)
-    clusters.check_replicator(topic, command.reader)
-    consumer = Consumer(peer, command.reader, topic)
-    consumer.attached = True
-    subscription = topic.open().seat(consumer, check=True)
-    peer.add(consumer)
-    consumer.set_flow(command.flow)
-    start = subscription.cursor.taken.next_gap(0)[0]
-    subscription.wake(consumer)
-    return start
+# A fetch that waits, with its peer, the link that it came on, and its sequence number.
+WaitingFetch = tuple[Peer, Address, int, commands.Fetch]
 
 
-@handles(commands.Flow)
-def flow(store: "Store", peer: Peer, command: commands.Flow) -> int:
-    consumer = peer.consumers.get(command.consumer)
-    if consumer is None:
-        return 0
-    consumer.set_flow(command)
-    consumer.wake()
-    if command.drain:
-        consumer.total = consumer.delivered
-    return consumer.subscription.cursor.ready if consumer.subscription else 0
+class Consuming:
+    def __init__(self, turn: Turn, topics: Topics, peers: Peers, cascade: Cascade) -> None:
+        self._turn = turn
+        self._topics = topics
+        self._peers = peers
+        self._cascade = cascade
+        # What looks ready may be held or settled, until every gateway has reported.
+        self.waiting_fetches: list[WaitingFetch] = []
 
+    def handlers(self) -> Handlers:
+        return {
+            commands.Attach: self.attach,
+            commands.Flow: self.flow,
+            commands.Fetch: self.fetch,
+            commands.Settle: self.settle,
+            commands.Detach: self.detach,
+            commands.Resync: self.resync,
+            commands.Restore: self.restore,
+        }
 
-@handles(commands.Fetch)
-def fetch(store: "Store", peer: Peer, command: commands.Fetch) -> object:
-    if not store.peers.resyncing:
-        return _fetch(store, peer, command)
-    # What looks ready may be held or settled, until every gateway has reported.
-    answer, address, number = peer.answer_later(), peer.address, command.reader.number
+    def attach(self, peer: Peer, command: commands.Attach) -> int:
+        reader: Reader = command.reader
+        topic = self._cascade.use(reader.topic, Use.SUBSCRIBE)
+        if reader.subscription is not None and reader.subscription.startswith(REPLICATOR_PREFIX):
+            # Only the job makes a replicator's cursor, and no second reader may disturb its order.
+            topic.open().subscription(reader.subscription)
+            if self._turn.resyncing:
+                raise Refused(Code.EXCLUSIVE, "gateways have yet to report their replicators")
+        consumer = Consumer(reader, peer.incarnation, peer.outbox)
+        consumer.attached = True
+        subscription = topic.add_consumer(consumer)
+        peer.consumers.add(consumer)
+        peer.consumers.set_flow(consumer, command.flow)
+        start = subscription.cursor.taken.next_gap(0)[0]
+        topic.wake(consumer)
+        return start
 
-    def fetch_later(wanted: bool) -> None:
-        if peer.address != address:
-            return  # It comes again on the new link.
-        try:
-            answer(_fetch(store, peer, command) if wanted else 0)
-        except Refused as refused:
-            answer(refused)
-        except Damaged as damage:
-            topic = store.topics.by_id[command.reader.topic]
-            store.topics.fence_damaged(topic, damage)
-            answer(Refused(Code.UNAVAILABLE, f"damaged data: {damage}", topic.state))
+    def flow(self, peer: Peer, command: commands.Flow) -> int:
+        consumer = peer.consumers.by_number.get(command.consumer)
+        if consumer is None:
+            return 0
+        topic = self._topics.use(consumer.topic_id, Use.SETTLE)
+        peer.consumers.set_flow(consumer, command)
+        self._wake(topic, consumer)
+        if command.drain:
+            consumer.total = consumer.delivered
+        subscription = topic.consumers[consumer]
+        return 0 if subscription is None else subscription.cursor.ready
 
-    store.topics.fetches_held_back.setdefault((peer, number), []).append(fetch_later)
-    return LATER
+    def _wake(self, topic: Topic, consumer: Consumer) -> None:
+        """Its room, or its pool's, may have grown."""
+        pool = consumer.pool
+        if pool is None:
+            topic.wake(consumer)
+            return
+        # They go first in turns, or the first member's queue would starve the others.
+        first = next(iter(pool.members))
+        pool.members[first] = pool.members.pop(first)
+        for member in list(pool.members):
+            self._topics.by_id[member.topic_id].wake(member)
 
+    def fetch(self, peer: Peer, command: commands.Fetch) -> object:
+        if self._turn.resyncing:
+            self.waiting_fetches.append((peer, peer.address, peer.sequence, command))
+            return LATER
+        topic = self._cascade.use(command.reader.topic, Use.DELIVER)
+        data = topic.open()
+        consumer = peer.consumers.by_number.get(command.reader.number)
+        if consumer is None:
+            consumer = Consumer(command.reader, peer.incarnation, peer.outbox)
+            topic.add_consumer(consumer)
+            peer.consumers.add(consumer)
+        subscription = topic.consumers[consumer]
+        assert subscription is not None
+        subscription.check_open_to_getters()
+        subscription.note_use()
+        wanted: int = command.count
+        while wanted > 0 and subscription.cursor.ready:
+            wanted -= subscription.deliver_head(consumer, wanted)
+        if migration.is_sealed(data) and consumer in migration.drained(data):
+            migration.dismiss(
+                [consumer]
+            )  # A client that polls is gone before the job could find it.
+        return subscription.cursor.ready
 
-def _fetch(store: "Store", peer: Peer, command: commands.Fetch) -> int:
-    topic = use_unexpired(store, command.reader.topic, Use.DELIVER)
-    data = topic.open()
-    consumer = peer.consumers.get(command.reader.number)
-    if consumer is None:
-        consumer = Consumer(peer, command.reader, topic)
-        data.seat(consumer, check=True)
-        peer.add(consumer)
-    subscription = consumer.subscription
-    assert subscription is not None
-    subscription.check_open_to_getters()
-    subscription.note_use()
-    wanted = command.count
-    while wanted > 0 and subscription.cursor.ready:
-        wanted -= subscription.deliver_head(consumer, wanted)
-    if data.log.state.sealed and clusters.has_destination(topic):
-        # A client that polls is gone again before the job could find it.
-        clusters.dismiss_drained(topic, [consumer])
-    return subscription.cursor.ready
+    def settle(self, peer: Peer, command: commands.Settle) -> None:
+        for settlement in command.settlements:
+            topic = self._topics.get(settlement.topic)
+            if topic is not None and topic.info.admits(Use.SETTLE):
+                try:
+                    self._settle(peer, topic, settlement)
+                except Damaged as damage:
+                    topic.info.fence_damaged(damage)
 
+    def _settle(self, peer: Peer, topic: Topic, settlement: Settlement) -> None:
+        data, outcome = topic.open(), settlement.outcome
+        if not topic.info.active:
+            topic.info.dispatch_later()  # A close may have waited for this.
+        if peer.reporting and (named := data.subscriptions.get(settlement.subscription or "")):
+            # It was settled before a crash, so the gateway no longer reports it as held.
+            named.settle_unheld(settlement.bounds, outcome, settlement.annotations)
+            return
+        consumer = peer.consumers.by_number.get(settlement.consumer)
+        subscription = None if consumer is None else topic.consumers[consumer]
+        if consumer is not None and subscription is not None:
+            subscription.settle(consumer, settlement.bounds, outcome, settlement.annotations)
+            if outcome is not Outcome.ACK:
+                intake.drop_heads(data)
+            self._wake(topic, consumer)
 
-@handles(commands.Settle)
-def settle(store: "Store", peer: Peer, command: commands.Settle) -> None:
-    for settlement in command.settlements:
-        try:
-            _settle(store, peer, settlement)
-        except Refused:
-            continue  # Its topic has gone, or is fenced.
-        except Damaged as damage:
-            store.topics.fence_damaged(store.topics.by_id[settlement.topic], damage)
+    def detach(self, peer: Peer, command: commands.Detach) -> None:
+        for waiting in list(self.waiting_fetches):
+            if waiting[0] is peer and waiting[3].reader.number == command.consumer:
+                self.waiting_fetches.remove(waiting)
+                if waiting[1] == peer.address:
+                    peer.notify(answer_to(waiting[2], 0))
+        if consumer := peer.consumers.by_number.get(command.consumer):
+            if command.release:
+                self._peers.end_consumers([consumer], Outcome.REQUEUE)
+            else:
+                self._topics.by_id[consumer.topic_id].stop_consumer(consumer)
 
+    def resync(self, peer: Peer, command: commands.Resync) -> None:
+        """Forgets what the last link knew. Nothing is delivered until this frame is applied."""
+        peer.reporting = peer.has_reported = True
+        self._peers.update_resyncing()
+        self._peers.end_consumers(list(peer.consumers.by_number.values()), Outcome.LINK_LOST)
+        peer.paused_topics = set(command.waiting)
 
-def _settle(store: "Store", peer: Peer, command: commands.Settlement) -> None:
-    topic = store.topics.use(command.topic, Use.SETTLE)
-    data = topic.open()
-    consumer = peer.consumers.get(command.consumer)
-    bounds = command.bounds
-    ranges = [(bounds[at], bounds[at + 1]) for at in range(0, len(bounds), 2)]
-    if peer.resyncing and command.subscription in data.subscriptions:
-        # It was settled before a crash, so the gateway no longer reports it as held.
-        assert command.subscription is not None
-        subscription = data.subscriptions[command.subscription]
-        for first, end in ranges:
-            for low, high in subscription.cursor.take_what_is_ready(first, end)[0]:
-                subscription.conclude(low, high, command.outcome, command.annotations)
-    elif consumer is not None and consumer.subscription is not None:
-        for first, end in ranges:
-            consumer.subscription.settle(consumer, first, end, command.outcome, command.annotations)
-        if command.outcome is Outcome.REQUEUE:
-            intake.drop_heads(topic)
-        consumer.wake()
-
-
-@handles(commands.Detach)
-def detach(store: "Store", peer: Peer, command: commands.Detach) -> None:
-    for fetch_later in store.topics.fetches_held_back.pop((peer, command.consumer), ()):
-        fetch_later(False)
-    if consumer := peer.consumers.get(command.consumer):
-        if command.release:
-            peer.release([consumer])
-        else:
-            consumer.stop()
-
-
-@handles(commands.Resync)
-def resync(store: "Store", peer: Peer, command: commands.Resync) -> None:
-    """Forgets what the last link knew. Nothing is delivered until this frame has been applied."""
-    peer.resyncing = peer.synced = True
-    store.peers.update_resyncing()
-    peer.release(list(peer.consumers.values()), Outcome.LINK_LOST)
-    peer.waiting = set(command.waiting)
-
-
-@handles(commands.Restore)
-def restore(store: "Store", peer: Peer, command: commands.Restore) -> None:
-    topic = store.topics.by_id.get(command.reader.topic)
-    if topic is None:
-        return
-    consumer = Consumer(peer, command.reader, topic)
-    consumer.attached = command.flow is not None
-    consumer.held, consumer.reached = RangeSet(command.held), command.reached
-    consumer.held_count, consumer.active = consumer.held.count(), command.active
-    if command.flow is not None:
-        consumer.set_flow(command.flow)
-    peer.add(consumer)
-    topic.postpone()
-    if topic.data is None:
-        topic.open()
-    else:
-        topic.data.seat(consumer, check=False)
+    def restore(self, peer: Peer, command: commands.Restore) -> None:
+        topic = self._topics.get(command.reader.topic)
+        if topic is None:
+            return
+        consumer = Consumer(command.reader, peer.incarnation, peer.outbox)
+        consumer.attached = command.flow is not None
+        consumer.held, consumer.reached = RangeSet(command.held), command.reached
+        consumer.held_count, consumer.active = consumer.held.count(), command.active
+        peer.consumers.add(consumer)
+        if command.flow is not None:
+            peer.consumers.set_flow(consumer, command.flow)
+        topic.restore_consumer(consumer)

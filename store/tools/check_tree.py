@@ -13,9 +13,9 @@ from keepwhile.actors.model.nodes import Nodes
 from keepwhile.actors.model.records import Binding, Exchange, Node, Topic, Vhost
 from keepwhile.actors.model.vocabulary import DEFAULT_SUBSCRIPTION
 from keepwhile.store.disk import Key
-from keepwhile.store.metadata.metadata import BUILT_IN_EXCHANGES
 from keepwhile.store.tools import Inspected
 from keepwhile.store.tools.findings import MARGIN, Finding, Plan, as_bytes
+from keepwhile.store.tree.metadata import BUILT_IN_EXCHANGES
 
 _IN_A_VHOST = (Topic, Exchange)
 

@@ -1,11 +1,11 @@
 """A store without a process: its clock, its disk and its peers are all in the test's hands."""
 
 import asyncio
-import importlib
 import itertools
 
 from keepwhile.actors.host.clock import Clock
 from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.jobs.checks import JOBS
 from keepwhile.actors.link import commands, frames
 from keepwhile.actors.link.codec import Codec, result_decoder
 from keepwhile.actors.model import records
@@ -57,7 +57,7 @@ def check_tree(store):
     assert router._inbound == inbound
     assert router._sources.keys() == dict(tree.all(records.Exchange)).keys()
     assert store.topics.by_id.keys() == dict(tree.all(records.Topic)).keys()
-    assert {node.id: node for node in store.disk.read_tree()[1]} == tree.by_id
+    assert {node.id: node for node in store.disk.read_tree().nodes} == tree.by_id
 
 
 class StillClock(Clock):
@@ -270,7 +270,7 @@ class Rig:
 
     def drop(self, caller):
         del self.callers[caller.address]
-        self.store.peers.link_lost(caller.address)
+        self.store.receive(caller.address, [])
 
     def reattach(self):
         for caller in self.live():
@@ -300,7 +300,6 @@ class Rig:
                 before_step()
             return scheduler.ask(command)
 
-        job = importlib.import_module(f"keepwhile.scheduler.jobs.{name}")
-        report = asyncio.run(Runner(name, job, 1, lambda: [ask]).run_now())
+        report = asyncio.run(Runner(name, JOBS[name], 1, lambda: [ask]).run_now())
         assert error in report["last_error"] if error else report["last_error"] is None
         return report

@@ -9,8 +9,8 @@ from keepwhile.actors.model.messages import Facts
 from keepwhile.actors.model.records import Binding, Exchange, Parameter, Topic
 from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
 from keepwhile.store.disk import Key
-from keepwhile.store.topics.contents import TOPICS_READ_MAX
-from keepwhile.store.topics.log import VIEW
+from keepwhile.store.storage.structures import VIEW
+from keepwhile.store.topic.contents import TOPICS_READ_MAX
 from tests.store.rig import bodies_of, messages
 
 
@@ -218,7 +218,8 @@ def used_queues(rig, count):
     topics = [gateway.declare(f"q{number}", max_length=1) for number in range(count)]
     gateway.ask(commands.Publish([tuple(topics)], [messages([b"dropped", b"left"])]))
     rig.advance(1100)
-    rig.store.topics.free_memory(0)
+    rig.store.upkeep.free_all_memory()
+    rig.advance(0)
     return topics
 
 

@@ -9,7 +9,7 @@ from keepwhile.actors.link.commands import Delete, EnableFlag, Import
 from keepwhile.actors.model.flags import FEATURE_FLAGS, KEEP_WHILE_BINDINGS, FeatureFlag
 from keepwhile.actors.model.records import Binding, Exchange, Flag
 from keepwhile.actors.model.vocabulary import Refused
-from keepwhile.store.metadata import flags
+from keepwhile.store.tree import flags
 from tests.store.rig import Rig, bodies_of, check_tree
 
 

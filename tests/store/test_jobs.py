@@ -1,14 +1,14 @@
 """Every job, by every way in which a topic can be out of its reach."""
 
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
+from keepwhile.actors.jobs.checks import JOBS, Job
+from keepwhile.actors.jobs.snapshot import Step
 from keepwhile.actors.link import commands
-from keepwhile.actors.link.commands import Effect, ListDue, Step
+from keepwhile.actors.link.commands import Effect, ListDue
 from keepwhile.actors.model.vocabulary import TopicState
-from keepwhile.scheduler.jobs import JOBS
 from keepwhile.scheduler.runner import Runner
 from keepwhile.store.storage import WriteFailed
 from tests.store.rig import Rig, messages
@@ -62,9 +62,8 @@ def refusals_after(rig, job, change):
     def state():
         rig.advance(0)
         rig.gateway.ask(commands.Sync())
-        loaded = [
-            (t.throttle, [s.lagging for s in t.data.readers()]) for t in rig.store.topics.loaded
-        ]
+        topics = [each for each in rig.store.topics.by_id.values() if each.data]
+        loaded = [(t.info.throttle, [s.lagging for s in t.data.readers]) for t in topics]
         return rig.storage.dump(), loaded
 
     def before_step():
@@ -94,7 +93,7 @@ def test_a_job_works_on_an_active_topic_and_is_then_no_longer_due(job):
 @every_way_out
 def test_a_topic_that_is_not_active_is_not_listed(job, way_out):
     rig, topic, _ = due(job)
-    assert [each.row.id for each in rig.gateway.ask(ListDue(job)).topics] == [topic]
+    assert [each.id for each in rig.gateway.ask(ListDue(job)).topics] == [topic]
     way_out(rig, topic)
     assert rig.gateway.ask(ListDue(job)).topics == []
 
@@ -163,7 +162,7 @@ def test_a_failing_or_slow_job_holds_up_no_other():
     async def main():
         steps = {"failing": lambda *_: 1 / 0, "slow": lambda *_: [Step("")]}
         runners = [
-            Runner(name, SimpleNamespace(decide=steps.get(name, steps["slow"])), 1, lambda: [ask])
+            Runner(name, Job(steps.get(name, steps["slow"]), 1), 1, lambda: [ask])
             for name in ("failing", "slow", "sound")
         ]
         tasks = [asyncio.create_task(each.run_for_ever()) for each in runners]

@@ -210,11 +210,13 @@ def test_a_hash_ring_forgets_a_deleted_destination_exchange(rig):
 
 def test_messages_are_reclaimed_in_bounded_steps_that_resume_after_a_crash():
     rig = Rig()
-    gateway, batch = rig.gateway, messages([b"m"]).pack()
-    queue = gateway.declare()
-    for _ in range(6500):
-        gateway.send(commands.Publish([(queue,)], [batch.unpack()]))
-    gateway.flush()
+    gateway = rig.gateway
+    queue = gateway.declare(kind="quorum")
+    # Runs that differ in persistence share no row.
+    runs = [messages([b"m"], persistent=number % 2 == 0) for number in range(6500)]
+    gateway.ask(commands.Publish([(queue,)] * len(runs), runs))
+    gateway.ask(commands.Unload(queue))
+    assert len(rig.storage.rows("entries")) == 6500
     assert gateway.ask(Delete(queue)).messages == 6500
     with pytest.raises(Refused) as refusal:
         gateway.stats(queue)

@@ -8,7 +8,7 @@ from keepwhile.actors.model.messages import Facts
 from keepwhile.actors.model.records import CellWrite
 from keepwhile.actors.model.vocabulary import Code, Outcome, Refused, TopicState
 from keepwhile.store.storage import WriteFailed
-from keepwhile.store.topics import annotations
+from keepwhile.store.topic import cursor
 from tests.store.rig import bodies_of, messages
 
 
@@ -193,7 +193,7 @@ def test_annotations_stay_with_a_message_that_is_given_back(rig, gateway):
         runs = [each.messages for each in gateway.get(reader, 2)]
         return [run.facts_at(index).annotations for run in runs for index in range(len(run))]
 
-    for added in ({"a": 1, "b": 1}, {"b": 2}, {"c": "." * annotations.BYTES_MAX}):
+    for added in ({"a": 1, "b": 1}, {"b": 2}, {"c": "." * cursor.ANNOTATION_BYTES_MAX}):
         gateway.get(reader, 1)
         gateway.send(
             commands.Settle(

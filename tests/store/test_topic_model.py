@@ -10,7 +10,7 @@ from keepwhile.actors.link.commands import Start, Verdict
 from keepwhile.actors.model.messages import Facts
 from keepwhile.actors.model.records import Topic
 from keepwhile.actors.model.vocabulary import Outcome
-from keepwhile.store.topics import compaction
+from keepwhile.store.topic import compaction, lookahead
 from tests.store.rig import Rig, bodies_of
 
 
@@ -93,6 +93,10 @@ class History:
     def unload(self):
         self.gateway.ask(commands.Unload(self.topic))
 
+    def trim_journal(self):
+        self.rig.store.upkeep.begin_trim()
+        self.rig.advance(0)
+
     def crash(self):
         self.rig.crash()
 
@@ -140,11 +144,14 @@ class QueueHistory(History):
         persistent, count = self.random.random() < 0.5, self.random.randint(1, 6)
         made = [self.make(self.random.choice(self.ttls), None, persistent) for _ in range(count)]
         sent, refusals = self.send(made)
-        while sent and "x-overflow" in self.arguments and self._over(self.ready + sent):
-            sent.pop()
-        expected = [(Verdict.MAXLEN, list(range(len(sent), count)))] * (len(sent) < count)
+        unfit = []
+        for index, message in enumerate(sent):
+            if "x-overflow" in self.arguments and self._over([*self.ready, message]):
+                unfit.append(index)
+            else:
+                self.ready.append(message)
+        expected = [(Verdict.MAXLEN, unfit)] if unfit else []
         assert [(each.verdict, each.indexes) for each in refusals or ()] == expected
-        self.ready += sent
 
     def purge(self):
         assert self.gateway.ask(commands.Purge(self.topic)) == len(self.ready)
@@ -214,7 +221,7 @@ def test_a_queue_follows_the_model(seed):
     h = QueueHistory(seed)
     h.play(
         [h.publish, h.get, h.settle, h.settle, h.wait] * 3
-        + [h.skip, h.purge, h.unload, h.crash, h.restart]
+        + [h.skip, h.purge, h.unload, h.trim_journal, h.crash, h.restart]
     )
     h.gateway.ask(commands.Detach(h.reader.number, True))
     h.gateway.ask(commands.Purge(h.topic))
@@ -226,10 +233,12 @@ def test_a_queue_follows_the_model(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_log_follows_the_model(seed, monkeypatch):
     if seed % 4 == 0:
-        for bound in ("_READ_PER_STEP", "_WRITTEN_PER_STEP", "_KEYS_AHEAD_MAX"):
-            monkeypatch.setattr(compaction, bound, 2)
+        monkeypatch.setattr(lookahead, "_KEYS_MAX", 2)
+        for module in (compaction, lookahead):
+            monkeypatch.setattr(module, "MESSAGES_READ_PER_STEP", 2)
+            monkeypatch.setattr(module, "MESSAGES_WRITTEN_PER_STEP", 2)
     h = LogHistory(seed)
     h.play(
         [h.publish, h.get, h.settle, h.compact] * 2
-        + [h.skip, h.seek, h.wait, h.unload, h.crash, h.restart]
+        + [h.skip, h.seek, h.wait, h.unload, h.trim_journal, h.crash, h.restart]
     )

@@ -10,7 +10,7 @@ from keepwhile.actors.link import commands
 from keepwhile.actors.model import records
 from keepwhile.actors.model.flags import KEEP_WHILE_BINDINGS
 from keepwhile.actors.model.vocabulary import Refused
-from keepwhile.store.metadata import flags
+from keepwhile.store.tree import flags
 from tests.store.rig import Rig, check_tree
 
 
@@ -182,4 +182,4 @@ def test_the_tree_follows_the_model(mode, start, steps, enable_at):
             assert pair.present().keys() == pair.model.needs.keys()
             check_tree(pair.rig.store)
         pair.rig.advance(0)
-    assert pair.rig.store.metadata.flags.is_enabled(KEEP_WHILE_BINDINGS) == (mode != "off")
+    assert pair.rig.tree.is_enabled(KEEP_WHILE_BINDINGS) == (mode != "off")

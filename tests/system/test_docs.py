@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.jobs.checks import JOBS
 from keepwhile.actors.model.policy import TOPIC_KEYS
-from keepwhile.scheduler.jobs import JOBS
 from tests.harness.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]

@@ -142,6 +142,8 @@ def test_a_queue_that_goes_with_its_vhost_is_reclaimed_by_its_owner(broker, post
         while len(owners) < 2:
             name = client.declare_queue(unique("queue")).name
             client.publish(name, b"doomed").check()
+            # An unload moves the message from the journal to an entry.
+            assert broker.http("POST", f"/api/topics/doomed/{name}/unload", {}).status == 202
             owners.add(broker.http("GET", f"/api/topics/doomed/{name}").json["owner"])
             queues += 1
     assert stored() == queues

@@ -3,17 +3,16 @@
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import apsw
 import pika
 
+from keepwhile.actors.cluster.map import Share
 from keepwhile.actors.link.frames import Delta
 from keepwhile.actors.model.records import Node, Vhost
 from keepwhile.client import Client
-from keepwhile.store.cluster.mail import Mail
-from keepwhile.store.disk import STORE_OWNER, Disk
-from keepwhile.store.metadata.metadata import _change_key
+from keepwhile.store.cluster.placement import ClusterPlacement
+from keepwhile.store.disk import Disk
 from keepwhile.store.storage import FORMAT_VERSION
 from keepwhile.store.storage.sqlite import FILE_NAME, SqliteStorage
 from keepwhile.testing import Broker
@@ -174,10 +173,10 @@ def notes_between_stores(folder):
     """Only a cluster writes these. A lone store leaves them be, so they can share the file."""
     with closing(SqliteStorage.in_folder(folder)) as storage:
         disk = Disk(storage)
-        mail = Mail(SimpleNamespace(disk=disk, topics=SimpleNamespace(epoch=1)))
-        mail.announce_rows(9001)
-        mail.condemn(9002, "it was idle")
-        disk.put(STORE_OWNER, _change_key(1), Delta(1, [(9003, "gone")], [Node(9004, Vhost("v"))]))
+        placement = ClusterPlacement(Share(1, frozenset()), None)
+        placement.cells_written(disk, 9001)
+        placement.condemn(disk, 9002, "it was idle")
+        placement.tree_changed(disk, Delta(1, [(9003, "gone")], [Node(9004, Vhost("v"))]))
         disk.commit()
 
 

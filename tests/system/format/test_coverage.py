@@ -15,8 +15,7 @@ from keepwhile.gateway.mqtt import cells
 from keepwhile.store.disk import STORE_OWNER, Disk, Key, read_entry
 from keepwhile.store.storage import Damaged
 from keepwhile.store.storage.sqlite import SqliteStorage
-from keepwhile.store.storage.structures import CursorState, LogState
-from keepwhile.store.topics.log import VIEW
+from keepwhile.store.storage.structures import VIEW, CursorState, LogState
 from tests.harness.steps import check, database, flip
 from tests.system.format import sqlite_copy
 
@@ -41,7 +40,7 @@ def disk(folder):
 
 
 def test_it_has_every_kind_of_record(disk):
-    stored = [node.record for node in disk.read_tree()[1]]
+    stored = [node.record for node in disk.read_tree().nodes]
     assert set(map(type, stored)) == set(get_args(records.Record))
     topics = [record for record in stored if isinstance(record, records.Topic)]
     assert {topic.type for topic in topics} == set(get_args(QueueType))
@@ -72,7 +71,7 @@ def test_what_no_client_can_see_is_read_as_it_was_written(disk):
     assert list(disk.scan(STORE_OWNER, Key.CONDEMNED, str)) == [
         (b"g" + (9002).to_bytes(8), "it was idle")
     ]
-    (gateway,) = (n.record for n in disk.read_tree()[1] if isinstance(n.record, records.Gateway))
+    (gateway,) = (n.record for n in disk.read_tree().nodes if isinstance(n.record, records.Gateway))
     assert read_answers(disk.storage.answers(gateway.incarnation))[0] > 0
 
 

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from unittest import mock
 
 from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.jobs.checks import JOBS
 from keepwhile.actors.link import commands
 from keepwhile.actors.model import records
 from keepwhile.actors.model.flags import KEEP_WHILE_BINDINGS
 from keepwhile.actors.model.vocabulary import Code, TopicState
 from keepwhile.gateway.core.core import Core
-from keepwhile.scheduler.jobs import JOBS
 from keepwhile.scheduler.scheduler import Scheduler
-from keepwhile.store.handlers import HANDLERS
 from keepwhile.store.storage import OutcomeUnknown, WriteFailed
+from keepwhile.store.store import Store
 from tests.system.simulation.clients import FANOUT, PUBLISHED, QUEUES, Client
 from tests.system.simulation.ledger import Ledger
 from tests.system.simulation.world import Host, LoopClock, PowerCut, StoreServer, VirtualLoop
@@ -221,10 +221,15 @@ class Run:
 
     # Watching the jobs.
 
-    def watch_listing(self, handler):
-        def watched(store, peer, command):
-            due = handler(store, peer, command)
-            listed = [store.topics.by_id[each.row.id].record.name for each in due.topics]
+    def watch_jobs(self, store):
+        watchers = {commands.ListDue: self.watch_listing, commands.RunStep: self.watch_step}
+        for command, watch in watchers.items():
+            store.handlers[command] = watch(store, store.handlers[command])
+
+    def watch_listing(self, store, handler):
+        def watched(peer, command):
+            due = handler(peer, command)
+            listed = [store.topics.by_id[each.id].info.record.name for each in due.topics]
             names = [name for name in listed if name in self.scenario.disturbed]
             if names and self._overtakes_next_job and not self.calm:
                 self._overtakes_next_job = False
@@ -234,11 +239,11 @@ class Run:
 
         return watched
 
-    def watch_step(self, handler):
-        def watched(store, peer, command):
+    def watch_step(self, store, handler):
+        def watched(peer, command):
             topic = store.topics.by_id.get(command.topic)
-            found = topic and (topic.state, topic.epoch)
-            effect = handler(store, peer, command)
+            found = topic and (topic.info.state, topic.info.epoch)
+            effect = handler(peer, command)
             self.ledger.note("job", command.job)
             if found != (TopicState.ACTIVE, command.epoch):
                 self.ledger.violated("unguarded job", f"{command} ran in {found}")
@@ -271,17 +276,17 @@ class Run:
 
     def _drained(self):
         store = self.server.store
-        if store.topics.abnormal:
+        if store.topics.abnormal_states():
             self._unfence(list(QUEUES))
-        if not self.server.running or store.topics.abnormal or store.peers.resyncing:
+        if not self.server.running or store.topics.abnormal_states() or store.turn.resyncing:
             return False
         if len(self.cores()) < 2 or any(each.inbox or each.unanswered for each in self._clients):
             return False
-        topics = [each for each in store.topics.by_id.values() if each.record.name in QUEUES]
+        topics = [each for each in store.topics.by_id.values() if each.info.record.name in QUEUES]
         return all(
             topic.attached_count()
             and not topic.data.parked
-            and not any(each.cursor.ready or each.held_count for each in topic.data.readers())
+            and not any(each.cursor.ready or each.held_count for each in topic.data.readers)
             for topic in topics
         )
 
@@ -328,7 +333,7 @@ class Run:
         for core in self.cores():
             if {i: node.record for i, node in core.replica.by_id.items()} != replicated:
                 self.ledger.violated("orphans", f"the replica of {core.name} differs")
-        if held := [each.label for each in store.topics.by_id.values() if each.consumers]:
+        if held := [each.info.label for each in store.topics.by_id.values() if each.consumers]:
             self.ledger.violated("orphans", f"consumers of {held}")
         stream = store.metadata.tree.id_at("topic", "/", "stream")
         if kept := [row[:3] for row in self.server.storage.rows("entries") if row[0] != stream]:
@@ -342,11 +347,14 @@ def simulate(seed, scenario=None):
         stack.enter_context(mock.patch.object(secrets, "token_bytes", names.randbytes))
         runner = stack.enter_context(asyncio.Runner(loop_factory=VirtualLoop))
         run = Run(seed, runner.get_loop(), scenario or Scenario())
-        watched = {
-            commands.ListDue: run.watch_listing(HANDLERS[commands.ListDue]),
-            commands.RunStep: run.watch_step(HANDLERS[commands.RunStep]),
-        }
-        stack.enter_context(mock.patch.dict(HANDLERS, watched))
+        recover = Store.recover
+
+        def recover_watched(store, first_start):
+            run.watch_jobs(store)
+            recover(store, first_start)
+
+        run.watch_jobs(run.server.store)
+        stack.enter_context(mock.patch.object(Store, "recover", recover_watched))
         stack.enter_context(mock.patch.object(logging.root, "handlers", [_Errors(run)]))
         try:
             runner.run(run.main())

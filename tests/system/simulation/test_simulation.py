@@ -2,17 +2,17 @@
 
 import pytest
 
-from keepwhile.actors.link.commands import Publish
+from keepwhile.actors.link.commands import Verdict
 from keepwhile.actors.model.vocabulary import TopicState
 from keepwhile.store.disk import Disk
 from keepwhile.store.forwarding.forwarder import Forwarder
-from keepwhile.store.handlers import HANDLERS
+from keepwhile.store.handlers.publishing import Publishing
 from keepwhile.store.keeper import Keeper
-from keepwhile.store.metadata.metadata import Metadata
 from keepwhile.store.peers import Peers
-from keepwhile.store.topics import intake
-from keepwhile.store.topics.cursor import Cursor
-from keepwhile.store.topics.lifecycle import GATE, Use
+from keepwhile.store.topic import intake
+from keepwhile.store.topic.cursor import Cursor
+from keepwhile.store.topic.lifecycle import GATE, Use
+from keepwhile.store.tree import conditions
 from tests.system.simulation.run import FAULTS, Scenario, Violated, simulate
 
 
@@ -49,13 +49,13 @@ def forget_answers(patch):
 
 
 def let_publishes_overtake_held_ones(patch):
-    publish = HANDLERS[Publish]
+    publish = Publishing.publish
 
-    def without_waiting(store, peer, command):
-        peer.waiting.clear()
-        return publish(store, peer, command)
+    def without_waiting(handlers, peer, command):
+        peer.paused_topics.clear()
+        return publish(handlers, peer, command)
 
-    patch.setitem(HANDLERS, Publish, without_waiting)
+    patch.setattr(Publishing, "publish", without_waiting)
 
 
 def forget_what_was_delivered(patch):
@@ -63,9 +63,14 @@ def forget_what_was_delivered(patch):
 
 
 def store_what_is_rejected(patch):
-    patch.setattr(
-        intake, "reject", lambda topic, batch, _: intake._append(topic, topic.open(), batch, None)
-    )
+    publish_to = Publishing._publish_to
+
+    def store_anyway(handlers, target, peer, run, index, refusals):
+        publish_to(handlers, target, peer, run, index, refusals)
+        if refusals and refusals[-1].verdict is Verdict.UNAVAILABLE:
+            intake.accept(handlers._topics.by_id[target].open(), run)
+
+    patch.setattr(Publishing, "_publish_to", store_anyway)
 
 
 def drop_parked_dead_letters(patch):
@@ -78,8 +83,8 @@ def let_jobs_through_the_gate(patch):
 
 
 def untie_queues_from_their_owners(patch):
-    home = Metadata._home
-    patch.setattr(Metadata, "_home", lambda self, record, _: home(self, record, None))
+    home = conditions._home
+    patch.setattr(conditions, "_home", lambda record, _, tree: home(record, None, tree))
 
 
 # How each shows, and a scenario in which most seeds meet it.

@@ -181,7 +181,7 @@ class StoreServer:
             if wire := self.wires.get(address):
                 wire.down.put([bytes(part) for part in parts], not_before=wire.host.deaf_until)
             else:
-                self.store.peers.link_lost(address)
+                self.store.receive(address, [])
         if self.dies_after_answering and self.storage.entries_staged > entries_before:
             # The worst moment for a promise: it arrives, and the store does nothing more.
             self.dies_after_answering, self._frozen = False, True

@@ -1,1 +1,0 @@
-"""Topics: logs, subscriptions, and the lifecycle that guards them."""
