@@ -16,6 +16,11 @@ def user_tags(given: str | list[str]) -> tuple[str, ...]:
     return tuple(tag.lower() if tag.lower() in TAGS else tag for tag in shapes.split_tags(given))
 
 
+def check_one_secret(password: str | None, password_hash: str | None) -> None:
+    if password and password_hash:
+        raise Refused(Code.INVALID, "give 'password' or 'password_hash', not both")
+
+
 def checked_hash(password_hash: str, algorithm: str | None) -> tuple[str, str]:
     """Returns a hash that came from elsewhere, with its algorithm's full name."""
     name = (algorithm or DEFAULT_ALGORITHM).lower()

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Peer
@@ -13,8 +12,7 @@ from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.message import storable
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.http.pacing import slices
-
-Json = dict[str, Any]
+from keepwhile.gateway.http.table import Json
 
 
 class RequestClient(PassiveClient):
@@ -105,15 +103,17 @@ def _connections(session: Session) -> list[Json]:
     return [row]
 
 
+def _channel_identity(session: Session, number: int) -> Json:
+    name = f"{_name(session)} ({number})"
+    return {"name": name, "number": number, "node": session.node_name, "user": session.user}
+
+
 def _channels(session: Session) -> list[Json]:
     name, peer = _name(session), session.client.peer
     return [
         {
-            "name": f"{name} ({channel['number']})",
-            "number": channel["number"],
-            "node": session.node_name,
+            **_channel_identity(session, channel["number"]),
             "vhost": session.vhost,
-            "user": session.user,
             "state": "running",
             "connection_details": {"name": name, "peer_host": peer.host, "peer_port": peer.port},
             "consumer_count": len(channel.get("consumers", ())),
@@ -155,10 +155,7 @@ def _consumer(session: Session, consumer: Consumer, channel: int) -> Json:
         "consumer_timeout": consumer.timeout_ms,
         "arguments": consumer.arguments,
         "channel_details": {
-            "name": f"{_name(session)} ({channel})",
-            "number": channel,
-            "node": session.node_name,
-            "user": session.user,
+            **_channel_identity(session, channel),
             "connection_name": _name(session),
             "peer_host": session.client.peer.host,
             "peer_port": session.client.peer.port,

@@ -45,12 +45,9 @@ async def upgrade(core: Core, request: web.Request) -> web.StreamResponse:
     socket = socket_of(request).take_back()
     socket.write(acceptance)
     # MQTT clients must name their subprotocol, but STOMP clients often name none.
-    if _SUBPROTOCOLS.get(subprotocol or "", request.path) == "/mqtt":
-        websocket = WebSocket(socket, core.transport(MqttConnection(core.front)), None, peer)
-    else:
-        websocket = WebSocket(
-            socket, core.transport(StompConnection(core.front)), split_written, peer
-        )
+    mqtt = _SUBPROTOCOLS.get(subprotocol or "", request.path) == "/mqtt"
+    engine = MqttConnection(core.front) if mqtt else StompConnection(core.front)
+    websocket = WebSocket(socket, core.transport(engine), None if mqtt else split_written, peer)
     socket.set_protocol(websocket)
     websocket.connection_made(socket)
     return web.Response(status=101)

@@ -48,6 +48,7 @@ class Answers:
         weight = 0
         # What waits for a publish counts against the publisher's credit, which bounds it.
         if for_publish or self._session.unanswered_bytes > 0:
+            weight = _BYTES_PER_ID
             for id in ids:
                 weight += 0 if id is None else _BYTES_PER_ID + len(id)
             self._session.charge(weight)

@@ -108,6 +108,10 @@ class StompConnection(Engine):
             self._sender.flush()
             if not self._answers.failed:
                 self._settle(frame)
+        elif frame.command == "BEGIN":
+            self._end_runs()
+            self._transactions.begin(frame)
+            self._answers.confirm([frame.headers.get(b"receipt")])
         else:
             self._wait_for(frame)
 
@@ -161,9 +165,6 @@ class StompConnection(Engine):
                 consumer.start()
             elif command == "UNSUBSCRIBE":
                 await self._subscriptions.unsubscribe(frame)
-                self._answers.confirm([receipt])
-            elif command == "BEGIN":
-                self._transactions.begin(frame)
                 self._answers.confirm([receipt])
             elif command == "COMMIT":
                 transaction = self._transactions.end(frame)

@@ -61,11 +61,10 @@ class Frame:
         value = self.headers.get(name)
         if value is None:
             return default
-        if value == b"true" or value.lower() == b"true":
-            return True
-        if value.lower() != b"false":
+        value = value.lower()
+        if value not in (b"true", b"false"):
             raise Refused(Code.INVALID, f"header '{name.decode()}' must be true or false")
-        return False
+        return value == b"true"
 
     def number(self, name: bytes) -> int | None:
         value = self.headers.get(name)
@@ -83,6 +82,9 @@ class Frame:
         return self.number(b"content-length") if counts else None
 
 
+_NO_FRAME: Final = Frame("")
+
+
 class Parser:
     """Reads one connection's frames, each in two steps: its head, and then its body.
 
@@ -93,7 +95,7 @@ class Parser:
 
     def __init__(self) -> None:
         self.version = ""  # It is empty until the login has chosen one.
-        self.frame = Frame("")
+        self.frame = _NO_FRAME  # The caller takes it between the steps, and the second fills it.
         self.in_body = False
         self.wanted: i64 = 0
         self.body_bytes: i64 = 0  # This many have come of a body without content-length.
@@ -187,7 +189,7 @@ class Parser:
                 self.frame.body = b"".join((self._body, self.frame.body))
                 self._body = bytearray()
             self.body_bytes = len(self.frame.body)
-        self.in_body, self.wanted = False, 0
+        self.frame, self.in_body, self.wanted = _NO_FRAME, False, 0
         return end + 1
 
 
@@ -237,12 +239,12 @@ def unescape(text: str) -> str:
 
 def escape(text: str) -> bytes:
     """No version can escape NUL, so a replacement character keeps it from ending the frame."""
-    data = text.encode("utf-8", "replace")
-    for index in range(len(data)):
-        if not _ORDINARY[data[index]]:
+    for index in range(len(text)):
+        code: i64 = ord(text[index])
+        if code > 127 or not _ORDINARY[code]:
             text = text.replace("\\", "\\\\").replace(":", "\\c").replace("\0", "\ufffd")
             return text.replace("\n", "\\n").replace("\r", "\\r").encode("utf-8", "replace")
-    return data
+    return text.encode()
 
 
 def in_version(lines: bytes, version: str) -> bytes:

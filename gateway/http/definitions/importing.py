@@ -159,8 +159,7 @@ class Plan:
                 self._note(self.unsupported, f"{what} not supported")
 
     def _users(self, entry: schema.User) -> None:
-        if entry.password and entry.password_hash:
-            raise Mistake("give 'password' or 'password_hash', not both")
+        accounts.check_one_secret(entry.password, entry.password_hash)
         if entry.password:
             self.clear_passwords[entry.name] = entry.password
         tags = accounts.user_tags(entry.tags)

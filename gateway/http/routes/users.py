@@ -92,8 +92,7 @@ async def get_user(context: Context, user: str) -> Json:
 async def put_user(context: Context, user: str, body: UserBody) -> Answer:
     """Create or change a user. What the body leaves out stays as it is."""
     old = context.replica.at(User, "user", user)
-    if body.password and body.password_hash:
-        raise bad_request("give 'password' or 'password_hash', not both")
+    accounts.check_one_secret(body.password, body.password_hash)
     if body.password:
         secret = await context.core.logins.hash_password(body.password), passwords.SCRYPT
     elif old is not None and body.leaves_password():

@@ -13,7 +13,7 @@ from keepwhile.actors.model.reports import Event
 from keepwhile.gateway.core import encodings
 from keepwhile.gateway.core.message import storable
 from keepwhile.gateway.http import bodies, pacing
-from keepwhile.gateway.http.context import Context, exchange_name
+from keepwhile.gateway.http.context import DEFAULT_EXCHANGE, Context, exchange_name
 from keepwhile.gateway.http.table import Json, Role, bad_request, route
 from keepwhile.gateway.stomp import wire as stomp_wire
 
@@ -85,7 +85,7 @@ def _samples(event: Event, sought: _Sought | None) -> list[Json]:
 
 
 def _may_read(context: Context, event: Event) -> bool:
-    name = event.name or "amq.default"
+    name = event.name or DEFAULT_EXCHANGE
     rights = context.rights(event.vhost)
     return context.has(Role.MONITORING) or any(rights.allows(r, name) for r in ("read", "write"))
 

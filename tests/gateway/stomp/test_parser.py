@@ -27,12 +27,13 @@ def read(reads, version="1.2"):
                     data = data[parser.read_head(data, 0) :]
                     if not parser.in_body:
                         break
+                frame = parser.frame
                 data = data[parser.read_body(data, 0) :]
                 if parser.in_body:
                     break
-                headers = parser.frame.headers.items()
+                headers = frame.headers.items()
                 as_text = {wire.text_of(name): wire.text_of(value) for name, value in headers}
-                found.append((parser.frame.command, as_text, parser.frame.body))
+                found.append((frame.command, as_text, frame.body))
     except Refused as error:
         found.append(error.text)
     return found
