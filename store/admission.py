@@ -131,10 +131,11 @@ class Admission:
         for peer in list(self._peers.by_incarnation.values()):
             # Evicted with a lease, it would route on while no bind waited for it any more.
             lapsed = now - peer.heard_at > LEASE_LAPSED_SECONDS
+            silent_seconds = now - max(peer.heard_at, peer.progressed_at)
             if peer.address is None:
                 if lapsed and now - peer.lost_at > settings.gateway_grace_seconds:
                     self._give_up_on(peer)
-            elif lapsed and now - peer.heard_at > settings.gateway_silence_seconds:
+            elif lapsed and silent_seconds > settings.gateway_silence_seconds:
                 self._evict(peer, f"it was silent for {settings.gateway_silence_seconds:g} s")
             elif now - peer.ponged_at > _PROBE_SECONDS:
                 peer.pong_due = True  # Sending is how the transport finds a closed connection.

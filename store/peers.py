@@ -53,6 +53,8 @@ class Peer:
         self.dialled_at = 0.0
         self.sent = self.received = 0
         self.heard_at = self.lost_at = self.ponged_at = now
+        # Part of a long frame came then. That shows life, but renews no lease.
+        self.progressed_at = now
         self.pong = 0.0
         self.pong_due = False
         # Its commands.

@@ -13,7 +13,8 @@ from keepwhile.actors.link.frames import SIGN_OF_LIFE, Buffer
 from keepwhile.actors.link.pieces import PIECE_BYTES, Joiner, cut
 from keepwhile.actors.link.sockets import Monitor, open_socket, readable, receive_parts, send_parts
 
-# A message without parts tells that its connection has ended.
+# A message without parts tells that its connection has ended, and `SIGN_OF_LIFE` that a piece
+# of a long one has come.
 Incoming = Iterator[tuple[Hashable, list[Buffer]]]
 
 _CURVE_OVERHEAD_BYTES = 64
@@ -91,8 +92,7 @@ class Router:
             joiner = self._connections.get(address)
             if joiner is None:
                 joiner = self._connections[address] = Joiner()
-            if whole := joiner.add(parts):
-                yield address, whole
+            yield address, joiner.add(parts) or SIGN_OF_LIFE
         # An end is reported only now, after all that its connection had sent.
         while self._ended:
             address = self._ended.pop()

@@ -181,6 +181,10 @@ class Store:
         if not parts:
             self.admission.link_lost(address)
             return
+        if parts is frames.SIGN_OF_LIFE:
+            if sender := self.peers.by_address.get(address):
+                sender.progressed_at = self.turn.now
+            return
         try:
             frame = self._codec.decode_up(parts[0])
         except msgspec.DecodeError as error:

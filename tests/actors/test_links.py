@@ -18,15 +18,18 @@ from keepwhile.actors.host import runtime
 from keepwhile.actors.host.clock import AwakeClock
 from keepwhile.actors.host.settings import Settings
 from keepwhile.actors.link import frames
+from keepwhile.actors.link.commands import Put
 from keepwhile.actors.link.curve import KeyPair
 from keepwhile.actors.link.dialer import Dialer
 from keepwhile.actors.link.link import Identity, Link
 from keepwhile.actors.link.pieces import PIECE_BYTES, Joiner, cut
 from keepwhile.actors.link.sockets import open_socket
 from keepwhile.actors.model.flags import FEATURE_FLAGS
+from keepwhile.actors.model.records import Binding, Exchange
 from keepwhile.client import Client
 from keepwhile.store.router import Router
 from keepwhile.testing import Broker
+from tests.store.rig import Rig
 from tests.system.simulation.world import VirtualLoop
 
 PATIENCE_SECONDS = 30
@@ -50,7 +53,8 @@ def next_message(router):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while time.monotonic() < deadline:
         for message in router.receive():
-            return message
+            if message[1] is not frames.SIGN_OF_LIFE:
+                return message
         router.wait(deadline - time.monotonic())
     raise TimeoutError
 
@@ -143,6 +147,22 @@ def test_each_piece_of_a_long_message_is_a_sign_of_life():
 
     with closing(Router("tcp://127.0.0.1:*", KEYS)) as router:
         assert asyncio.run(talk(router)) == [*[frames.SIGN_OF_LIFE] * 3, [bytes(3 * PIECE_BYTES)]]
+
+
+def test_a_gateway_on_a_slow_link_is_kept_but_holds_up_no_bind():
+    rig = Rig(gateway_silence_seconds=20)
+    slow = rig.join("gateway-1")
+    exchange, queue = rig.gateway.put(Exchange("/", "x", "direct")), rig.gateway.declare()
+    for _ in range(60):
+        rig.turn([(slow.address, frames.SIGN_OF_LIFE), rig.gateway.frame()])
+        rig.advance(1000)
+    assert slow.incarnation in rig.store.peers.by_incarnation
+    bind = rig.gateway.send(Put(Binding(exchange, queue)))
+    rig.gateway.flush()
+    rig.advance(0)
+    assert bind in rig.gateway.answers
+    rig.advance(21_000)
+    assert slow.incarnation not in rig.store.peers.by_incarnation
 
 
 def test_a_link_waits_for_as_long_as_there_are_signs_of_life():
