@@ -46,7 +46,7 @@ BINARIES: Final = b"\xa0\xb0"
 STRINGS: Final = b"\xa1\xb1"
 TEXTS: Final = b"\xa1\xb1\xa3\xb3"
 ULONGS: Final = b"\x44\x53\x80"
-LISTS: Final = b"\x45\xc0\xd0"
+LISTS: Final = b"\xc0\x45\xd0"
 MAPS: Final = b"\xc1\xd1"
 BOOLEANS: Final = b"\x41\x42\x56"
 INTEGERS: Final = b"\x70\x52\x43\x50\x51\x54\x55\x60\x61\x71\x81\x83" + ULONGS + BOOLEANS
@@ -229,27 +229,28 @@ def write_uint(out: BytesWriter, number: i64) -> None:
 
 
 def write_flag(out: BytesWriter, flag: bool) -> None:
-    out.append(TRUE if flag else FALSE)
+    code: u8 = TRUE if flag else FALSE
+    out.append(code)
 
 
-def write_descriptor(out: BytesWriter, code: i64) -> None:
+def write_descriptor(out: BytesWriter, code: u8) -> None:
     out.append(0)
     out.append(0x53)
     out.append(code)
 
 
-def write_size(out: BytesWriter, code: i64, size: i64) -> None:
+def write_size(out: BytesWriter, code: u8, size: i64) -> None:
     """Writes all of a BINARY, STRING or SYMBOL but its bytes."""
     if size < 256:
         out.append(code)
-        out.append(size)
+        out.append(u8(size))
     else:
         out.append(code + 0x10)
         write_u32_be(out, u32(size))
 
 
-def write_text(out: BytesWriter, code: i64, text: str) -> None:
-    raw = text.encode("ascii" if code == SYMBOL else "utf-8", "replace")
+def write_text(out: BytesWriter, code: u8, text: str) -> None:
+    raw = text.encode("ascii", "replace") if code == SYMBOL else text.encode("utf-8", "replace")
     write_size(out, code, len(raw))
     out.write(raw)
 
@@ -286,16 +287,24 @@ def write_value(out: BytesWriter, value: Any) -> None:
         out.append(0)
         write_value(out, value.descriptor)
         write_value(out, value.value)
-    elif kind is int and not -(1 << 63) <= value < 1 << 63:
-        write_value(out, values.ULong(value) if 0 < value < 1 << 64 else str(value))
+    elif kind is int:
+        _write_long(out, value)
     elif (codes := _CONSTRUCTORS.get(kind)) is None:
         write_value(out, values.nearest(value))
     else:
-        # These four integer types have a constructor for values that fit in one byte.
-        is_small = codes[-1] in b"\x70\x71\x80\x81" and 0 <= value < 128
+        # These three integer types have a constructor for values that fit in one byte.
+        is_small = codes[-1] in b"\x70\x71\x80" and 0 <= value < 128
         code = codes[-2] if is_small else codes[-1]
-        out.append(code)
+        out.append(u8(code))
         _write_content(out, code, value)
+
+
+def _write_long(out: BytesWriter, number: int) -> None:
+    if number.bit_length() < 64 or number == -(1 << 63):
+        out.append(0x81)
+        write_i64_be(out, number)
+    else:
+        write_value(out, values.ULong(number) if 0 < number < 1 << 64 else str(number))
 
 
 def _write_content(out: BytesWriter, code: i64, value: Any) -> None:

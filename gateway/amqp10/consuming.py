@@ -9,7 +9,7 @@ from typing import Any, final
 from mypy_extensions import i64
 
 from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
-from keepwhile.gateway.amqp10 import content, wire
+from keepwhile.gateway.amqp10 import wire
 from keepwhile.gateway.amqp10.codec import UINT_MAX
 from keepwhile.gateway.amqp10.composites import (
     SETTLED,
@@ -20,6 +20,7 @@ from keepwhile.gateway.amqp10.composites import (
     Rejected,
     Released,
 )
+from keepwhile.gateway.amqp10.content import Outbound
 from keepwhile.gateway.amqp10.errors import error_of
 from keepwhile.gateway.amqp10.link import Channel, Link
 from keepwhile.gateway.amqp10.reader import ABSENT
@@ -83,9 +84,8 @@ class ConsumerLink(OutgoingLink):
         asked = None if attach.source is None else attach.source.default_outcome
         self.default_outcome: Any = Released() if asked is None else asked
         self._message_bytes_max: i64 = min(attach.max_message_size, 1 << 62) or 1 << 62
-        self._waiting: deque[Delivery] = deque()
+        self._waiting: deque[Outbound] = deque()
         self._waiting_count: i64 = 0
-        self._sent: i64 = 0  # How many messages of the first waiting delivery have left.
         self._store_limit = 0  # The count of deliveries up to which the store may go.
         self._syncing = False
         self._flows: i64 = 0
@@ -112,7 +112,7 @@ class ConsumerLink(OutgoingLink):
             self._tell_activity(self.consumer.active)
 
     def on_delivery(self, consumer: Consumer, delivery: Delivery) -> None:
-        self._waiting.append(delivery)
+        self._waiting.append(Outbound(delivery))
         self._waiting_count += delivery.count
         self.flush()
 
@@ -143,24 +143,23 @@ class ConsumerLink(OutgoingLink):
             self._store_limit = limit
             self.consumer.set_credit(self._wanted())
 
-    def _send_some(self, delivery: Delivery) -> None:
-        channel = self.channel
-        first = self._sent
+    def _send_some(self, outbound: Outbound) -> None:
+        channel, delivery = self.channel, outbound.delivery
+        first = outbound.sent
         first_id: i64 = channel.unsettled.next_tag
         end = min(first + self.credit, i64(delivery.count))
         too_large: i64 = 0
-        while self._sent < end and channel.has_room():
-            head, body = content.delivered(delivery, self._sent)
+        while outbound.sent < end and channel.has_room():
+            head, body = outbound.next_message()
             if len(head) + len(body) > self._message_bytes_max:
                 too_large = len(head) + len(body)
                 break
-            self.send(first_id + self._sent - first, head, body)
-            self._sent += 1
-        position, count = delivery.position + first, self._sent - first
+            self.send(first_id + outbound.sent - first, head, body)
+            outbound.sent += 1
+        position, count = delivery.position + first, outbound.sent - first
         self._waiting_count -= count
-        if self._sent == delivery.count:
+        if outbound.sent == delivery.count:
             self._waiting.popleft()
-            self._sent = 0
         if self.settled:
             channel.unsettled.skip(count)
             self.consumer.settle(position, position + count)
@@ -199,10 +198,9 @@ class ConsumerLink(OutgoingLink):
             self.session.fault(error)
 
     def _give_back(self) -> None:
-        for delivery in self._waiting:
-            position = delivery.position
-            self.consumer.settle(position + self._sent, position + delivery.count, Outcome.UNSEEN)
-            self._sent = 0
+        for outbound in self._waiting:
+            position, count = outbound.delivery.position, outbound.delivery.count
+            self.consumer.settle(position + outbound.sent, position + count, Outcome.UNSEEN)
         self._waiting.clear()
         self._waiting_count = 0
 
@@ -218,7 +216,7 @@ def settle(consumer: Consumer, first: int, end: int, state: Any) -> None:
     """Does to a range of positions what the client's outcome, or the lack of one, asks for."""
     if state is None and isinstance(consumer.sink, ConsumerLink):
         state = consumer.sink.default_outcome
-    outcome, annotations = Outcome.REQUEUE, None
+    outcome, annotations = Outcome.RELEASE, None
     if isinstance(state, Accepted):
         outcome = Outcome.ACK
     elif isinstance(state, Rejected):
@@ -226,6 +224,8 @@ def settle(consumer: Consumer, first: int, end: int, state: Any) -> None:
     elif isinstance(state, Modified):
         if state.undeliverable_here:
             outcome = Outcome.REJECT
+        elif state.delivery_failed:
+            outcome = Outcome.REQUEUE  # Only this counts as a failure (section 3.4.5).
         given = plain(state.message_annotations or {})
         annotations = {key: value for key, value in given.items() if key.startswith("x-")}
     consumer.settle(first, end, outcome, annotations or None)

@@ -2,11 +2,11 @@
 
 # Compiled by mypyc.
 
-from typing import Any, Final
+from typing import Any, Final, final
 from uuid import UUID
 
 from librt.strings import BytesWriter
-from mypy_extensions import i64
+from mypy_extensions import i64, u8
 
 from keepwhile.actors.model.cache import BoundedCache
 from keepwhile.actors.model.messages import Death, split_route
@@ -23,6 +23,7 @@ from keepwhile.gateway.core.message import AMQP_BODY_TYPE, TOPIC_EXCHANGE, Messa
 _TYPE_ANNOTATION: Final = "x-basic-type"
 _ENCODING: Final = Encoding.AMQP10
 _ROUTE_ANNOTATIONS: Final = ("x-exchange", "x-routing-key")
+_NOTHING_ADDED: Final[dict[str, Any]] = {}
 _encoded_routes: Final[BoundedCache[bytes, bytes]] = BoundedCache(8192)
 
 
@@ -132,13 +133,13 @@ def encode(message: Message) -> tuple[bytes, bytes]:
     return out.getvalue(), message.body
 
 
-def _begin_map(out: BytesWriter, section: i64) -> i64:
+def _begin_map(out: BytesWriter, section: u8) -> i64:
     codec.write_descriptor(out, section)
     out.append(codec.MAP)
     return codec.begin_items(out)
 
 
-def _write_entries(out: BytesWriter, key_code: i64, entries: dict[str, Any]) -> i64:
+def _write_entries(out: BytesWriter, key_code: u8, entries: dict[str, Any]) -> i64:
     """Returns how many keys and values it wrote. A symbol cannot hold a key that is not ASCII."""
     count: i64 = 0
     for key, value in entries.items():
@@ -206,39 +207,55 @@ def _symbol(text: str | None) -> Symbol | None:
     return Symbol(text) if text is not None and text.isascii() else None
 
 
-def delivered(delivery: Delivery, index: i64) -> tuple[bytes, bytes]:
-    """Gives one message of a delivery in two parts, with the broker's header and annotations."""
-    messages = delivery.messages
-    facts = None if messages.facts is None else messages.facts[index]
-    deaths = () if facts is None else facts.deaths
-    if messages.encoding is _ENCODING:
-        properties, body = messages.properties[index], messages.bodies[index]
-    else:
-        message = delivery.neutral(index)
-        if deaths:
-            del message.headers["x-death"]
-        properties, body = encode(message)
-    added: dict[str, Any] = {}
-    if deaths or delivery.returns or delivery.show_offsets or (facts and facts.annotations):
-        added = delivery.added_headers(index)
-        for key in _ROUTE_ANNOTATIONS:
-            added.pop(key, None)
-    if deaths:
+@final
+class Outbound:
+    """A delivery on its way to a client, and how many of its messages have left."""
+
+    def __init__(self, delivery: Delivery) -> None:
+        messages = delivery.messages
+        self.delivery = delivery
+        self.sent: i64 = 0
+        self._is_foreign = messages.encoding is not _ENCODING
+        self._is_untouched = delivery.untouched
+        self._routes = messages.routes
+        self._properties = messages.properties
+        self._bodies = messages.bodies
+
+    def next_message(self) -> tuple[bytes, bytes]:
+        """Gives it in two parts, with the broker's header and annotations."""
+        delivery, index = self.delivery, self.sent
+        added = _NOTHING_ADDED if self._is_untouched else _added_annotations(delivery, index)
+        is_dead = not self._is_untouched and bool(delivery.messages.facts_at(index).deaths)
+        properties, body = self._properties[index], self._bodies[index]
+        if self._is_foreign:
+            message = delivery.neutral(index)
+            if is_dead:
+                del message.headers["x-death"]
+            properties, body = encode(message)
+        head = Sections(properties, 0, len(properties))
+        head.read_until(sections.PROPERTIES)
+        out = BytesWriter()
+        ttl_ms = ABSENT if is_dead else head.ttl_ms
+        first_acquirer, failures = not delivery.redelivered, delivery.returns
+        sections.write_header(out, head.durable, head.priority, ttl_ms, first_acquirer, failures)
+        start = _begin_map(out, sections.MESSAGE_ANNOTATIONS)
+        count = _copy_annotations(out, head, added)
+        if added:
+            count += _write_entries(out, SYMBOL, added)
+        out.write(_encoded_route(self._routes[index]))
+        codec.end_items(out, start, count + 2 * len(_ROUTE_ANNOTATIONS))
+        out.write(properties[head.rest :])
+        return out.getvalue(), body
+
+
+def _added_annotations(delivery: Delivery, index: i64) -> dict[str, Any]:
+    added = delivery.added_headers(index)
+    for key in _ROUTE_ANNOTATIONS:
+        added.pop(key, None)
+    if deaths := delivery.messages.facts_at(index).deaths:
         del added["x-death"]
         added["x-opt-deaths"] = Array(dict, [_death(death) for death in deaths])
-
-    head = Sections(properties, 0, len(properties))
-    head.read_until(sections.PROPERTIES)
-    out = BytesWriter()
-    ttl_ms = ABSENT if deaths else head.ttl_ms
-    first_acquirer, failures = not delivery.redelivered, delivery.returns
-    sections.write_header(out, head.durable, head.priority, ttl_ms, first_acquirer, failures)
-    start = _begin_map(out, sections.MESSAGE_ANNOTATIONS)
-    count = _copy_annotations(out, head, added) + _write_entries(out, SYMBOL, added)
-    out.write(_encoded_route(messages.routes[index]))
-    codec.end_items(out, start, count + 2 * len(_ROUTE_ANNOTATIONS))
-    out.write(properties[head.rest :])
-    return out.getvalue(), body
+    return added
 
 
 def _copy_annotations(out: BytesWriter, head: Sections, added: dict[str, Any]) -> i64:

@@ -33,6 +33,11 @@ _DEPTH_MAX: Final[i64] = NESTING_MAX
 ABSENT: Final = -1  # A number that was null, or left out.
 
 
+def _is_one_of(code: i64, constructors: bytes) -> bool:
+    """The usual constructors are listed first, which mostly saves the search."""
+    return code == constructors[0] or code == constructors[1] or int(code) in constructors
+
+
 def is_ascii(data: bytes, at: i64, end: i64) -> bool:
     if end - at > 64:
         return data[at:end].isascii()
@@ -98,7 +103,7 @@ class Reader:
 
     def enter(self, name: str, constructors: bytes) -> None:
         data, at = self.data, self.at
-        if at >= self.end or data[at] not in constructors:
+        if at >= self.end or not _is_one_of(data[at], constructors):
             raise malformed(f"{name} is not a {'map' if constructors == MAPS else 'list'}")
         code: i64 = data[at]
         self._name = name
@@ -118,7 +123,7 @@ class Reader:
 
     def field(self, name: str, constructors: bytes) -> i64:
         at = self.item()
-        if at and self.data[at] not in constructors:
+        if at and not _is_one_of(self.data[at], constructors):
             raise self.wrong_type(name)
         return at
 

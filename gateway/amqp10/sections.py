@@ -13,7 +13,7 @@ the cut is just before its content. Otherwise it is before the first body sectio
 from typing import Any, Final, final
 
 from librt.strings import BytesWriter
-from mypy_extensions import i64, mypyc_attr
+from mypy_extensions import i64, mypyc_attr, u8
 
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.amqp10 import codec
@@ -249,14 +249,15 @@ def write_header(
 ) -> None:
     codec.write_descriptor(out, HEADER)
     out.append(0xC0)
-    out.append(10 + (priority != ABSENT) + 4 * (ttl_ms != ABSENT))
+    size: u8 = 10 if priority == ABSENT else 11
+    out.append(size if ttl_ms == ABSENT else size + 4)
     out.append(5)
     codec.write_flag(out, durable)
     if priority == ABSENT:
         out.append(NULL)
     else:
         out.append(0x50)
-        out.append(priority)
+        out.append(u8(priority))
     if ttl_ms == ABSENT:
         out.append(NULL)
     else:

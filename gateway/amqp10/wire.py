@@ -13,7 +13,7 @@ transfer has a payload: a message, or a part of one. The other performatives are
 from typing import Final, final
 
 from librt.strings import BytesWriter, read_u32_be, write_u16_be, write_u32_be
-from mypy_extensions import i64, mypyc_attr, u16, u32
+from mypy_extensions import i64, mypyc_attr, u8, u16, u32
 
 from keepwhile.gateway.amqp10 import codec
 from keepwhile.gateway.amqp10.codec import BINARIES, LISTS, MAPS, UINT_MAX
@@ -83,10 +83,12 @@ class Transfer:
         self.message_format = reader.number("message-format")
         self.settled = reader.flag("settled")
         self.more = reader.flag("more")
-        reader.number("rcv-settle-mode", 255)
-        reader.item()  # The state matters only in transactions, and to resumed deliveries.
-        self.resume = reader.flag("resume")
-        self.aborted = reader.flag("aborted")
+        self.resume = self.aborted = False
+        if reader.items_left:
+            reader.number("rcv-settle-mode", 255)
+            reader.item()  # The state matters only in transactions, and to resumed deliveries.
+            self.resume = reader.flag("resume")
+            self.aborted = reader.flag("aborted")
         reader.leave()
 
 
@@ -141,7 +143,7 @@ def _begin_frame(size: i64, kind: i64, channel: i64) -> BytesWriter:
     out = BytesWriter()
     write_u32_be(out, u32(size))
     out.append(HEADER_BYTES // 4)
-    out.append(kind)
+    out.append(u8(kind))
     write_u16_be(out, u16(channel))
     return out
 

@@ -105,6 +105,28 @@ def test_a_message_that_was_not_processed_comes_again(client, queue, how):
     assert (again.body, again.first_acquirer) == ("again", False)
 
 
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+def test_the_delivery_count_counts_failures_and_nothing_else(client, channel, kind):
+    channel.queue_declare("q", durable=True, arguments={"x-queue-type": kind})
+    client.create_sender("/queues/q").send(Message("m"))
+    receiver = client.create_receiver("/queues/q", name="first")
+    seen = []
+    for state, failed in [
+        (Delivery.RELEASED, False),
+        (Delivery.MODIFIED, False),
+        (Delivery.MODIFIED, True),
+        (Delivery.RELEASED, False),
+    ]:
+        seen.append(receiver.receive())
+        settle(receiver, state, failed=failed)
+    seen.append(receiver.receive())
+    receiver.close()
+    seen.append(receive(client, "/queues/q"))
+    assert [each.delivery_count for each in seen] == [0, 0, 0, 1, 1, 2]
+    assert [each.first_acquirer for each in seen] == [True] + [False] * 5
+    assert seen[-1].annotations.get("x-delivery-count") == (2 if kind == "quorum" else None)
+
+
 def test_modified_requeues_with_its_annotations(client, channel):
     channel.queue_declare("q", durable=True, arguments={"x-queue-type": "quorum"})
     client.create_sender("/queues/q").send(Message("m", annotations={symbol("x-opt-try"): 0}))
