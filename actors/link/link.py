@@ -29,6 +29,7 @@ R = TypeVar("R")
 Callback = Callable[[Any], None]
 
 _REDIAL_SECONDS: Final = 5.0
+_LEISURE_SECONDS: Final = 0.005
 
 
 class Wire(Protocol):
@@ -121,7 +122,7 @@ class Link:
         self._unanswered: dict[int, _Request] = {}
         self._not_durable: deque[_Request] = deque()
         self._outgoing: list[tuple[int, list[Buffer]]] = []
-        self._flush_scheduled = self._ping_due = False
+        self._flush_scheduled = self._late_flush_scheduled = self._ping_due = False
         self._sent = self._received = 0
         self._lease_until = self._dialled_at = self._pinged_at = 0.0
         self._ticked_at = self._loop.time()
@@ -137,18 +138,31 @@ class Link:
     def send(self, command: Command[Any], callback: Callback | None = None) -> None:
         request = self._enqueue(command, callback)
         self._unanswered[request.sequence] = request
+        self.flush_soon()
+
+    def send_at_leisure(self, command: Command[Any]) -> None:
+        """Lets a change that nobody waits for share the next one's commit, if that comes soon."""
+        request = self._enqueue(command, None)
+        self._unanswered[request.sequence] = request
+        if not self._late_flush_scheduled:
+            self._late_flush_scheduled = True
+            self._loop.call_later(_LEISURE_SECONDS, self._flush_late)
+
+    def _flush_late(self) -> None:
+        self._late_flush_scheduled = False
+        self.flush()
 
     def send_until_durable(self, command: Command[None]) -> None:
         """Sends a command that gets no answer, again if need be, until its effect is on disk."""
         request = self._enqueue(command, None)
         self._not_durable.append(request)
+        self.flush_soon()
 
     def _enqueue(self, command: Command[Any], callback: Callback | None) -> _Request:
         self._user.before_send(self)
         parts = self._codec.encode(command)
         self._sequence += 1
         self._outgoing.append((self._sequence, parts))
-        self.flush_soon()
         return _Request(self._sequence, command, parts, callback)
 
     def send_on_this_link(self, command: Command[Any]) -> None:

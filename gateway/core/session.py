@@ -233,6 +233,8 @@ class Session(Account):
             node = Put(records.Consumer(self.own(), consumer.reader.number, consumer.reader.topic))
             if consumer.queue.auto_delete:
                 await self._stores.ask(node)
+            elif self.is_only_gateway:
+                self._stores.tree.send_at_leisure(node)
             else:
                 self._stores.send(node)
         except BaseException:
@@ -298,10 +300,11 @@ class Session(Account):
 
     # State that outlives a connection.
 
-    def claim(self, name: str) -> "asyncio.Future[Any]":
+    def claim(self, name: str, needs_answer: bool = True) -> "asyncio.Future[Any]":
         """Takes a name over. Its holder, on any gateway, is closed with TAKEN_OVER.
 
         By the time this is done, what that one kept alive has gone and its deliveries are back.
+        Without `needs_answer` it is done at once, if no later claim could overtake it.
         """
         claim = records.Claim(self.vhost, name, self.own())
         path, claims = claim.path, self._services.claims
@@ -311,7 +314,10 @@ class Session(Account):
             holder.end(Refused(Code.TAKEN_OVER, f"the connection was closed: {TAKEN_OVER}"))
         claims[path] = self
         self._claims.append(path)
-        return self._stores.ask(Put(claim))
+        if needs_answer or not self.is_only_gateway:
+            return self._stores.ask(Put(claim))
+        self._stores.tree.send_at_leisure(Put(claim))
+        return self._services.turns.done
 
     def set_will(
         self, queue_id: int, message: Messages, delay_ms: int = 0, cell: CellWrite | None = None

@@ -20,7 +20,6 @@ from keepwhile.gateway.mqtt.sessions import MqttSession
 from keepwhile.gateway.mqtt.wire import HEADER_BYTES_MAX, V5, V31, V311, Cursor
 
 _VERSION_NAMES: Final = {V31: "MQTT 3.1", V311: "MQTT 3.1.1", V5: "MQTT 5.0"}
-_ACKS: Final = {wire.PUBACK, wire.PUBREC, wire.PUBCOMP}
 _REQUESTS: Final = {wire.PUBREL, wire.SUBSCRIBE, wire.UNSUBSCRIBE, wire.PINGREQ, wire.DISCONNECT}
 _OUT_OF_PLACE: Final = {wire.CONNECT: "a second CONNECT", wire.AUTH: "AUTH without a method"}
 _PINGREQ: Final = wire.packet(wire.PINGREQ, b"")
@@ -56,7 +55,7 @@ class MqttConnection(Engine):
                     self._on_connect(cursor)
                 elif kind == wire.PUBLISH:
                     mqtt.publishing.read(first, cursor)
-                elif kind in _ACKS:
+                elif kind in (wire.PUBACK, wire.PUBREC, wire.PUBCOMP):
                     packet_id = cursor.packet_id()
                     reason = packets.read_ack_reason(cursor, self._replies.version)
                     mqtt.in_flight.on_ack(kind, packet_id, reason)
@@ -80,7 +79,7 @@ class MqttConnection(Engine):
             return wire.PUBLISH
         if self._replies.version == V31 and first & wire.QOS_1:
             first &= ~wire.DUP  # 3.1 marks any packet that it repeats.
-        if first in _ACKS or first in _REQUESTS:
+        if first in (wire.PUBACK, wire.PUBREC, wire.PUBCOMP) or first in _REQUESTS:
             return first
         if first in _OUT_OF_PLACE:
             raise protocol_error(_OUT_OF_PLACE[first])

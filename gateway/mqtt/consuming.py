@@ -7,7 +7,7 @@ from functools import partial
 from typing import Final, final
 
 from librt.strings import BytesWriter
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from keepwhile.actors.model.records import CellWrite
 from keepwhile.actors.model.reports import Event
@@ -50,6 +50,7 @@ class _Queued:
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class _Batch:
     """What one `pump` has for the client, for the keyed table and for the history."""
 

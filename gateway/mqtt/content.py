@@ -18,7 +18,7 @@ from decimal import Decimal
 from typing import Any, Final
 
 from librt.strings import BytesWriter, read_u32_be
-from mypy_extensions import i64
+from mypy_extensions import i64, u8
 
 from keepwhile.actors.model.messages import Facts
 from keepwhile.actors.model.policy import TTL_MS_MAX
@@ -42,15 +42,15 @@ _ONLY_FLAGS: Final = [bytes([flags]) for flags in range(8)]
 
 def pack(flags: i64, expiry_seconds: i64, origin: bytes, forwarded: bytes) -> bytes:
     flags &= QOS_BITS | RETAIN
-    if expiry_seconds == NO_EXPIRY and not origin and not forwarded:
+    if expiry_seconds == NO_EXPIRY and len(origin) + len(forwarded) == 0:
         return _ONLY_FLAGS[flags]
     out = BytesWriter()
     if origin:
         flags |= _HAS_ORIGIN
     if expiry_seconds == NO_EXPIRY:
-        out.append(flags)
+        out.append(u8(flags))
     else:
-        out.append(flags | _HAS_EXPIRY)
+        out.append(u8(flags | _HAS_EXPIRY))
         write_integer(out, expiry_seconds, 4)
     out.write(origin)
     out.write(forwarded)

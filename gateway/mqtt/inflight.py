@@ -148,7 +148,8 @@ class InFlight:
             self._output.write(pubrel)
 
     def finish(self, packet_id: int) -> None:
-        entry = self._entries.pop(packet_id)
+        entry = self._entries[packet_id]
+        del self._entries[packet_id]
         self._let_go(entry)
         if entry.saved:
             self._queue.save([cells.outgoing(self._queue.id, packet_id, None)])

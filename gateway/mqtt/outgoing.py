@@ -5,7 +5,7 @@
 from typing import Final, final
 
 from librt.strings import BytesWriter
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr, u8
 
 from keepwhile.actors.model.messages import Messages
 from keepwhile.actors.model.vocabulary import Encoding
@@ -24,6 +24,7 @@ _MQTT: Final = Encoding.MQTT
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class OutgoingPublish:
     """One message as one subscriber is to get it."""
 
@@ -57,7 +58,7 @@ class OutgoingPublish:
         self, out: BytesWriter, parts: list[bytes | memoryview], v5: bool, now_ms: i64
     ) -> None:
         """Writes the packet to `out`. Before a large payload, `out` is emptied into `parts`."""
-        out.append(wire.PUBLISH | self.flags)
+        out.append(u8(wire.PUBLISH | self.flags))
         wire.write_varint(out, self._remaining_length(v5))
         wire.write_binary(out, self.name)
         if self.flags & wire.QOS_BITS:
@@ -85,7 +86,7 @@ def outgoing(
     seconds = content.expiry_in(stored)
     expires_ms = NEVER if seconds == content.NO_EXPIRY else published_ms + seconds * 1000
     properties = content.forwarded_in(stored)
-    if options.identifiers:
+    if len(options.identifiers):
         properties += options.identifiers
     return OutgoingPublish(options.flags(stored[0]), name, properties, expires_ms, payload)
 

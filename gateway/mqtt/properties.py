@@ -5,7 +5,7 @@
 from typing import Any, Final
 
 from librt.strings import BytesWriter
-from mypy_extensions import i64
+from mypy_extensions import i64, u8
 
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.mqtt.errors import malformed, protocol_error
@@ -140,7 +140,7 @@ def encode_properties(properties: Properties) -> bytes:
                 write_binary(out, safe_text(name))
                 write_binary(out, safe_text(text))
             continue
-        out.append(key)
+        out.append(u8(key))
         form: i64 = _FORMS[key]
         if form == _VARINT:
             write_varint(out, value)

@@ -10,13 +10,12 @@ between, the client's repeat is published under the same number, and a queue tha
 
 import asyncio
 import secrets
-from collections import deque
 from functools import partial
 from typing import Final, final
 
 from librt.strings import BytesWriter
 from msgspec.structs import replace
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from keepwhile.actors.model.messages import NO_FACTS, Facts, Messages, mqtt_name
 from keepwhile.actors.model.records import CellWrite
@@ -41,6 +40,7 @@ _RECEIVED: Final = cells.Unreleased()
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class _Packets:
     """Consecutive PUBLISH packets with the same flags, as columns."""
 
@@ -93,7 +93,7 @@ class Publishing:
         self._body_bytes_max: i64 = session.settings.message_bytes_max
         self._publisher = session.publisher(self._on_receipt)
         self._packets: _Packets | None = None
-        self._acks: deque[_Acks] = deque()
+        self._acks: list[_Acks] = []
         # With several stores, these wait until the first one's identifiers are saved.
         self._unpublished: list[tuple[Messages, _Acks]] = []
         self._aliases: dict[int, bytes] = {}
@@ -309,12 +309,13 @@ class Publishing:
     def _part_done(self, acks: _Acks) -> None:
         acks.waiting -= 1
         while self._acks and not self._acks[0].waiting:
-            self._write(self._acks.popleft())
+            self._write(self._acks.pop(0))
 
     def _write(self, acks: _Acks) -> None:
         replies, out, fatal = self._replies, BytesWriter(), None
+        problems = acks.problems if acks.problems else None
         for index, packet_id in enumerate(acks.packet_ids):
-            problem = acks.problems.get(index) if acks.problems else None
+            problem = None if problems is None else problems.get(index)
             if acks.reason:
                 out.write(replies.ack(acks.first, packet_id, acks.reason))
             elif problem is None:

@@ -62,13 +62,13 @@ class SessionQueue:
     def record(self) -> Topic | None:
         return self._session.topology.queue(self.name)
 
-    def claim(self) -> "asyncio.Future[Any]":
+    def claim(self, needs_answer: bool = True) -> "asyncio.Future[Any]":
         """Takes the client identifier over from whichever connection has it."""
         self._claim = self.client_id
         if not self._session.rights.allows("configure", self.name):
             # Such a user contends only with their own clients. No client identifier has a NUL.
             self._claim += "\0" + self._session.user
-        return self._session.claim(self._claim)
+        return self._session.claim(self._claim, needs_answer)
 
     async def declare(self, subscriptions: list[Subscription]) -> None:
         """Makes the queue, together with the bindings of these subscriptions."""

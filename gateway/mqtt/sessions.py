@@ -67,15 +67,13 @@ class MqttSession:
         will = None if connect.will is None else self._checked_will(connect.will)
         needs_queue = will is not None or queue.expiry_seconds > 0
         self.consuming.pause()
-        if needs_queue or queue.record() is not None:
+        involves_queue = needs_queue or queue.record() is not None
+        if involves_queue:
             # This comes before the claim, so that a client which is refused disconnects nobody.
             session.rights.check("configure", "queue", queue.name)
         elif nameless:
             return False
-        elif session.is_only_gateway:
-            queue.claim()  # Any later claim follows it on the link, so there is no need to wait.
-            return False
-        await queue.claim()
+        await queue.claim(needs_answer=involves_queue)
         resumed = await self._resume(connect.clean_start)
         if needs_queue and not resumed:
             await queue.declare([])

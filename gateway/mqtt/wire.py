@@ -22,7 +22,7 @@ import re
 from typing import Final, final
 
 from librt.strings import BytesWriter
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr, u8
 
 from keepwhile.gateway.mqtt.errors import malformed, protocol_error
 
@@ -65,6 +65,7 @@ _FORBIDDEN: Final = re.compile(rf"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef{
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class Cursor:
     """Reads the fields from `at` up to `end`, and refuses one that would run past it."""
 
@@ -163,14 +164,14 @@ def safe_text(text: str) -> bytes:
 def write_integer(out: BytesWriter, value: i64, width: i64) -> None:
     while width:
         width -= 1
-        out.append(value >> 8 * width & 255)
+        out.append(u8(value >> 8 * width & 255))
 
 
 def write_varint(out: BytesWriter, value: i64) -> None:
     while value > 127:
-        out.append(value & 127 | 128)
+        out.append(u8(value & 127 | 128))
         value >>= 7
-    out.append(value)
+    out.append(u8(value))
 
 
 def varint_bytes(value: i64) -> i64:
@@ -188,7 +189,7 @@ def write_binary(out: BytesWriter, data: bytes) -> None:
 
 def write_ack(out: BytesWriter, first: i64, packet_id: i64) -> None:
     """Writes a PUBACK, PUBREC, PUBREL or PUBCOMP that reports success."""
-    out.append(first)
+    out.append(u8(first))
     out.append(2)
     write_integer(out, packet_id, 2)
 
@@ -199,7 +200,7 @@ def packet(first: i64, head: bytes, properties: bytes | None = None, tail: bytes
     if properties is not None:
         length += varint_bytes(len(properties)) + len(properties)
     out = BytesWriter()
-    out.append(first)
+    out.append(u8(first))
     write_varint(out, length)
     out.write(head)
     if properties is not None:

@@ -20,11 +20,16 @@ names = st.lists(words, min_size=1, max_size=4).map(b"/".join).filter(bool)
 filters = st.tuples(st.lists(words | st.just(b"+"), max_size=3), st.sampled_from([[], [b"#"]]))
 
 
-class CountingDisk(Disk):
-    rows_read = 0
+class CountingDisk:
+    def __init__(self, storage):
+        self._disk = Disk(storage)
+        self.rows_read = 0
+
+    def __getattr__(self, name):
+        return getattr(self._disk, name)
 
     def page(self, *arguments):
-        rows = super().page(*arguments)
+        rows = self._disk.page(*arguments)
         self.rows_read += len(rows)
         return rows
 
