@@ -178,6 +178,7 @@ class Consumer:
         dismissal, self._dismissal = self._dismissal, None
         if dismissal is not None:
             self._tell_dismissed(self.sink, dismissal)
+            self.close()  # Its sink got no delivery, so there is nothing left to settle.
 
     async def fetch(self, count: int) -> tuple[list[Delivery], int]:
         """For a getter, which may be used again after it was closed."""

@@ -33,6 +33,16 @@ class OutputBudget:
     def __init__(self) -> None:
         self.bytes_max = OUTPUT_BYTES_MAX
         self.unread_bytes = 0  # What congested connections have yet to send.
+        self.connections = 0  # How many of those there are.
+
+    def change(self, before: int, after: int) -> None:
+        """Notes a change in what one connection has yet to send."""
+        self.unread_bytes += after - before
+        self.connections += int(after > 0) - int(before > 0)
+
+    def is_to_blame(self, size: int) -> bool:
+        """Whether it is spent, and this much unread is at least half of the average."""
+        return 2 * size * self.connections >= self.unread_bytes and self.spent
 
     @property
     def spent(self) -> bool:

@@ -296,7 +296,7 @@ class Transport(asyncio.Protocol):
     def _count_unread(self, size: int) -> None:
         if not self._unread_bytes:
             self._read_ms = self._turns.awake_ms
-        self._services.budget.unread_bytes += size - self._unread_bytes
+        self._services.budget.change(self._unread_bytes, size)
         self._unread_bytes = size
 
     def _hang_up(self) -> None:
@@ -371,7 +371,9 @@ class Transport(asyncio.Protocol):
             self._read_ms = now_ms
         self._count_unread(size)
         self._timer.start(_UNREAD_PATIENCE_MS)
-        if now_ms - self._read_ms >= _UNREAD_PATIENCE_MS and self._services.budget.spent:
+        if now_ms - self._read_ms >= _UNREAD_PATIENCE_MS and self._services.budget.is_to_blame(
+            size
+        ):
             text = f"the gateway is short of memory, and this client leaves {size} bytes unread"
             self._engine.close_with(Refused(Code.LIMIT, text))
             self._count_unread(0)
