@@ -3,13 +3,13 @@
 # Compiled by mypyc.
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from typing import Any, Final
 
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.amqp091 import methods
 from keepwhile.gateway.amqp091 import properties as basic
-from keepwhile.gateway.amqp091.consuming import Consuming
+from keepwhile.gateway.amqp091.consuming import Consuming, Work
 from keepwhile.gateway.amqp091.declaring import Declaring
 from keepwhile.gateway.amqp091.errors import Reply, Violation
 from keepwhile.gateway.amqp091.methods import Method
@@ -20,8 +20,6 @@ from keepwhile.gateway.core.outcomes import Failed, Rejected
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.topology import DIRECT_REPLY_TO
 from keepwhile.gateway.core.transaction import Transaction
-
-Work = Coroutine[Any, Any, None]
 
 # A close waits for its effects, so that a client's next connection sees them on any gateway.
 # It does not wait for ever, since a quota can hold a publish back.
@@ -49,7 +47,7 @@ class Channel:
         self.publishing.add(publish)
 
     def handle(self, method: Method, arguments: list[Any]) -> Work | None:
-        """Returns the work that remains, if the method has to wait for the store."""
+        """Returns the work that remains, if the method cannot be finished at once."""
         if handler := _CONSUMING_HANDLERS.get(method):
             return handler(self.consuming, *arguments)
         if handler := _DECLARING_HANDLERS.get(method):

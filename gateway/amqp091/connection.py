@@ -8,7 +8,8 @@ from typing import Any, Final
 
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.amqp091 import methods
-from keepwhile.gateway.amqp091.channel import CLOSE_PATIENCE_SECONDS, Channel, Work
+from keepwhile.gateway.amqp091.channel import CLOSE_PATIENCE_SECONDS, Channel
+from keepwhile.gateway.amqp091.consuming import Work
 from keepwhile.gateway.amqp091.declaring import BINDING_REPLIES
 from keepwhile.gateway.amqp091.errors import Reply, Violation, closes_connection, connection_reply
 from keepwhile.gateway.amqp091.handshake import Handshake

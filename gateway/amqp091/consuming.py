@@ -4,6 +4,7 @@
 
 import asyncio
 import logging
+from collections.abc import Coroutine
 from typing import Any, Final
 
 from keepwhile.actors.model.messages import split_route
@@ -24,6 +25,9 @@ log = logging.getLogger(__name__)
 
 _ENCODING: Final = Encoding.AMQP091
 _ACK: Final = Outcome.ACK
+_TAGS_PER_TURN_MAX: Final = 8192
+
+Work = Coroutine[Any, Any, None]
 
 
 class Consuming:
@@ -221,34 +225,52 @@ class Consuming:
     def ack_each(self, first: int, end: int) -> None:
         self._settle_each(first, end, _ACK)
 
-    def ack(self, tag: int, multiple: bool) -> None:
-        self._settle_up_to(tag, multiple, _ACK)
+    def ack(self, tag: int, multiple: bool) -> Work | None:
+        return self._settle_up_to(tag, multiple, _ACK)
 
-    def nack(self, tag: int, multiple: bool, requeue: bool) -> None:
-        self._settle_up_to(tag, multiple, Outcome.REQUEUE if requeue else Outcome.REJECT)
+    def nack(self, tag: int, multiple: bool, requeue: bool) -> Work | None:
+        return self._settle_up_to(tag, multiple, Outcome.REQUEUE if requeue else Outcome.REJECT)
 
-    def reject(self, tag: int, requeue: bool) -> None:
-        self.nack(tag, False, requeue)
+    def reject(self, tag: int, requeue: bool) -> Work | None:
+        return self.nack(tag, False, requeue)
 
-    def recover_async(self, requeue: bool) -> None:
+    async def recover_async(self, requeue: bool) -> None:
         if not requeue:
             raise Refused(Code.NOT_IMPLEMENTED, "requeue=false")
-        for first, end in self._uncommitted_tags.gaps(1, self.unsettled.next_tag):
-            self.unsettled.settle(first, end, Outcome.REQUEUE)
+        await self._settle_in_steps(self.unsettled.next_tag, Outcome.REQUEUE)
 
-    def recover(self, requeue: bool) -> None:
-        self.recover_async(requeue)
+    async def recover(self, requeue: bool) -> None:
+        await self.recover_async(requeue)
         self._writer.send(methods.BASIC_RECOVER_OK)
 
-    def _settle_up_to(self, tag: int, multiple: bool, outcome: Outcome) -> None:
+    def _settle_up_to(self, tag: int, multiple: bool, outcome: Outcome) -> Work | None:
         if tag >= self.unsettled.next_tag:
             raise _unknown_tag(tag)
         if not multiple:
             self._settle_each(tag, tag + 1, outcome)
-            return
+            return None
         if tag and (tag not in self.unsettled.tags or tag in self._uncommitted_tags):
             raise _unknown_tag(tag)
-        self._settle_known(1, tag + 1 if tag else self.unsettled.next_tag, outcome)
+        first, end = self._unsettled_from(1), tag + 1 if tag else self.unsettled.next_tag
+        if end - first > _TAGS_PER_TURN_MAX and not self.transactional:
+            return self._settle_in_steps(end, outcome)
+        self._settle_known(first, end, outcome)
+        return None
+
+    def _unsettled_from(self, tag: int) -> int:
+        unsettled, until = self.unsettled.tags.run_at(tag)
+        return tag if unsettled else until
+
+    async def _settle_in_steps(self, end: int, outcome: Outcome) -> None:
+        """Settles all tags below `end` that no transaction has, and lets other clients go on."""
+        first = self._unsettled_from(1)
+        while first < end:
+            step_end = min(first + _TAGS_PER_TURN_MAX, end)
+            for low, high in self._uncommitted_tags.gaps(first, step_end):
+                self.unsettled.settle(low, high, outcome)
+            first = self._unsettled_from(step_end)
+            if first < end:
+                await asyncio.sleep(0)
 
     def _settle_each(self, first: int, end: int, outcome: Outcome) -> None:
         """Settles each of these tags in turn, and raises at the first that is unknown."""

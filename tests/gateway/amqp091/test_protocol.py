@@ -403,9 +403,9 @@ def test_a_burst_is_delivered_in_order_and_acknowledged_in_any_order(wire):
     assert wire.read_content()[1] == [bodies[499]]
 
 
-@pytest.mark.parametrize("ending", ["ack", "nack", "close"])
-def test_scattered_deliveries_are_settled_at_once(wire, ending):
-    count = 3000
+@pytest.mark.parametrize("ending", ["ack", "nack", "recover", "close"])
+def test_one_method_settles_many_scattered_deliveries(wire, ending):
+    count = 9000  # This is more than the broker settles in one turn.
     wire.declare("q")
     wire.send(*(publish(b"q", b"%d" % n) for n in range(count)), consume(consumer_tag="t"))
 
@@ -415,12 +415,17 @@ def test_scattered_deliveries_are_settled_at_once(wire, ending):
     assert receive(count) == list(range(count))
     wire.send(*(Basic.Ack(tag) for tag in range(2, count + 1, 2)))
     assert wire.call(Basic.Cancel("t")).name == "Basic.CancelOk"
-    if ending != "close":
-        wire.send(Basic.Ack(0, True) if ending == "ack" else Basic.Nack(0, True, True))
-    assert wire.call(Channel.Close(200, "", 0, 0)).name == "Channel.CloseOk"
-    wire.call(Channel.Open())
+    if ending == "recover":
+        assert wire.call(Basic.Recover(True)).name == "Basic.RecoverOk"
+    elif ending == "nack":
+        wire.send(Basic.Nack(0, multiple=True, requeue=True))
+    else:
+        if ending == "ack":
+            wire.send(Basic.Ack(count - 3, multiple=True))
+        assert wire.call(Channel.Close(200, "", 0, 0)).name == "Channel.CloseOk"
+        wire.call(Channel.Open())
     wire.send(publish(b"q", b"-1"), consume())
-    left = [] if ending == "ack" else list(range(0, count, 2))
+    left = [count - 2] if ending == "ack" else list(range(0, count, 2))
     assert receive(len(left) + 1) == [*left, -1]
 
 
