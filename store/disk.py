@@ -22,7 +22,7 @@ STORE_OWNER = 0
 class Key:
     """The first byte of a cell's key, by the kind of its owner."""
 
-    EPOCH: Final = b"e"  # Store. The SQLite engine uses b"a" there too.
+    EPOCH: Final = b"e"  # Store. Format 1 used b"a" there too.
     CHANGE: Final = b"l"
     ARRIVAL: Final = b"m"
     CONDEMNED: Final = b"g"
@@ -216,7 +216,11 @@ class Disk:
 
     def read_journal(self, shards: list[int]) -> Iterator[tuple[int, int, int, JournalRecord]]:
         """Each record with its shard, its number and its size."""
+        expected: dict[int, int] = {}
         for shard, number, sealed in self._storage.journal(shards):
+            if expected.get(shard, number) != number:
+                raise Damaged(f"record {expected[shard]} of the journal is missing")
+            expected[shard] = number + 1
             value = unseal(sealed, f"record {number} of the journal", journal_place(shard, number))
             yield shard, number, len(sealed), _decode_record(value)
 

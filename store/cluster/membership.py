@@ -75,6 +75,12 @@ class Membership:
         if time.monotonic() - self._renewed_at > LEASE_SECONDS - _RENEW_SECONDS:
             self._renew()
 
+    def keep_alive(self) -> None:
+        """During a statement that makes progress, since a commit may outlast the lease."""
+        if time.monotonic() - self._renewed_at >= _RENEW_SECONDS:
+            with contextlib.suppress(Unreachable, OutcomeUnknown):  # `watch` finds out too.
+                self._renew()
+
     @contextlib.contextmanager
     def recovering(self) -> Iterator[None]:
         """Keeps the lease meanwhile, or stores with a large tree would oust each other for ever."""

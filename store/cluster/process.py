@@ -69,6 +69,7 @@ def _serve_terms(
             except (StartupError, Damaged):
                 membership.leave()
                 raise
+            storage.database.connection.on_progress = membership.keep_alive
             tree = ", and the tree" if share.has_tree else ""
             log.info(
                 "term %d: serving %d topics%s", share.term, len(keeper.store.topics.by_id), tree

@@ -376,7 +376,7 @@ class SqliteStorage:
         return taken == len(rows) < rows_max
 
     def delete_journal(self, shard: int, through: int) -> None:
-        sql = "SELECT id FROM journal WHERE number > ? ORDER BY id LIMIT 1"
+        sql = "SELECT id FROM journal WHERE CAST(number AS INTEGER) > ? ORDER BY id LIMIT 1"
         try:
             self._begin()
             if first_kept := self._run(sql, (through,)).fetchall():

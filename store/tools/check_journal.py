@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from keepwhile.actors.cluster.map import BUNDLES
 from keepwhile.actors.model.checksums import Damaged, unseal
-from keepwhile.actors.model.messages import Batch, decoder
+from keepwhile.actors.model.messages import Messages, decoder
 from keepwhile.store.storage import JournalRow, Storage
 from keepwhile.store.storage.structures import CursorChange, JournalRecord, journal_place
 from keepwhile.store.tools.findings import Finding, Plan
@@ -19,7 +19,7 @@ class Change(NamedTuple):
     """A `TopicChange` together with its messages."""
 
     serial: int
-    entries: list[tuple[int, int, Batch]]  # Each with its first position and its time.
+    entries: list[tuple[int, int, Messages]]  # Each with its first position and its time.
     cursors: list[CursorChange]
 
 
@@ -31,10 +31,10 @@ def read_record(row: JournalRow) -> JournalRecord:
 
 
 def changes_in(record: JournalRecord) -> Iterator[tuple[int, Change]]:
-    batches = [run.pack() for run in record.runs]
+    runs = record.runs
     for change in record.topics:
         flat = change.entries
-        entries = [(flat[at], flat[at + 1], batches[flat[at + 2]]) for at in range(0, len(flat), 3)]
+        entries = [(flat[at], flat[at + 1], runs[flat[at + 2]]) for at in range(0, len(flat), 3)]
         yield change.topic, Change(change.serial, entries, change.cursors)
 
 

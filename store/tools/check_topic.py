@@ -152,9 +152,9 @@ class TopicCheck:
                 self._plan.add(Finding("journal", self._label, problem, repair, None))
             serial = change.serial
             self._changes.append(change)
-            for _, _, batch in change.entries:
-                self._plan.report.messages += batch.count
-                self._plan.report.body_bytes += batch.size
+            for _, _, run in change.entries:
+                self._plan.report.messages += len(run)
+                self._plan.report.body_bytes += sum(map(len, run.bodies))
 
     # Mending.
 
@@ -184,15 +184,15 @@ class TopicCheck:
     def _take_entries(self) -> None:
         for change in self._changes:
             self._state.serial = change.serial
-            for first, time_ms, batch in change.entries:
-                end = first + batch.count
+            for first, time_ms, run in change.entries:
+                end = first + len(run)
                 self._reached(end)
                 # Where the log's state was lost, its rows may already include the change.
                 stored = self._storage.index(self._topic, first, ENDLESS, 1)
                 if not stored or stored[0].first >= end:
-                    self._plan.added_entries.append((self._topic, first, time_ms, batch))
-                    self._written += batch.count
-                    self._state.has_ttl |= batch.has_facts
+                    self._plan.added_entries.append((self._topic, first, time_ms, run))
+                    self._written += len(run)
+                    self._state.has_ttl |= run.facts is not None
 
     def _mend_cursors(self, in_doubt: bool) -> None:
         changed = defaultdict(list)

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from keepwhile.actors.model.checksums import seal
-from keepwhile.actors.model.messages import Batch, pack
+from keepwhile.actors.model.messages import Messages, pack
 from keepwhile.store.disk import cell_place
 from keepwhile.store.storage import Writes
 
@@ -46,7 +46,7 @@ class Plan:
     def __init__(self, storage: str) -> None:
         self.report = Report(storage)
         self.writes = Writes()
-        self.added_entries: list[tuple[int, int, int, Batch]] = []  # Topic, position and time.
+        self.added_entries: list[tuple[int, int, int, Messages]] = []  # Topic, position, time.
         self.dropped_payloads: list[int] = []
         self.emptied_shards: set[int] = set()
         # By file name. They are read only for a repair, and one at a time.

@@ -80,8 +80,8 @@ def _carry_out(storage: Inspected, plan: Plan, folder: Path) -> None:
     for shard in plan.emptied_shards:
         storage.delete_journal(shard, ENDLESS)
     disk = Disk(storage)
-    for topic, first, time_ms, batch in plan.added_entries:
-        disk.add_entry(topic, first, [batch.unpack()], [time_ms])
+    for topic, first, time_ms, run in plan.added_entries:
+        disk.add_entry(topic, first, [run], [time_ms])
     disk.commit()
 
 

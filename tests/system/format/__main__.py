@@ -1,5 +1,7 @@
-"""Makes the fixture again. Once a format is released, its fixture must stay as it is."""
+"""Makes the present format's fixtures. Once a format is released, they must stay as they are."""
 
+import re
+import subprocess
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -7,22 +9,22 @@ from pathlib import Path
 import apsw
 import pika
 
-from keepwhile.actors.cluster.map import Share
-from keepwhile.actors.link.frames import Delta
-from keepwhile.actors.model.records import Node, Vhost
+from keepwhile.actors.model.messages import Messages, make_route
+from keepwhile.actors.model.vocabulary import Encoding
 from keepwhile.client import Client
-from keepwhile.store.cluster.placement import ClusterPlacement
-from keepwhile.store.disk import Disk
+from keepwhile.store.disk import Disk, Key
 from keepwhile.store.storage import FORMAT_VERSION
+from keepwhile.store.storage.postgres import PostgresStorage
 from keepwhile.store.storage.sqlite import FILE_NAME, SqliteStorage
+from keepwhile.store.storage.structures import JournalRecord, TopicChange
 from keepwhile.testing import Broker
 from tests.harness.amqp091 import connect_pika
 from tests.harness.mqtt import CONNACK, PUBLISH, PUBREC, PUBREL, Raw, Will, connect_packet
+from tests.harness.postgres import Postgres, programs
 from tests.harness.protocols import PROTOCOLS, Letter, Login
 from tests.harness.support import eventually
 from tests.system.format import DAY_SECONDS, HERE, LARGE_BODY, LONG_NAME, MADE_SECONDS, set_clock
 
-FIXTURE = HERE / f"format-{FORMAT_VERSION}"
 DAY_MS = 1000 * DAY_SECONDS
 FOR_EVER = 0xFFFFFFFF
 
@@ -169,44 +171,90 @@ def passing_things(client):
     client.consume("auto-delete")
 
 
-def notes_between_stores(folder):
-    """Only a cluster writes these. A lone store leaves them be, so they can share the file."""
-    with closing(SqliteStorage.in_folder(folder)) as storage:
+def added_in_format_2(broker, client, stack):
+    """Pages, an entry that joins runs, a large cell, and changes that only the journal has."""
+    client.declare_queue("carried")
+    client.declare_queue("joined")
+    for body in ("early", "late"):
+        client.publish("joined", body).check()
+        broker.advance_clock(10)
+    unload(broker, client, "joined")
+
+    client.declare_queue("gaps")
+    for number in range(200):
+        client.publish("gaps", str(number)).check()
+    for message in client.get_many("gaps", 200):
+        message.nack() if int(message.text) % 2 else message.ack()
+    unload(broker, client, "gaps")
+    client.publish("gaps", "journaled").check()
+    client.get("gaps").ack()
+
+    raw = stack.enter_context(closing(Raw(broker.mqtt_port)))
+    raw.send(connect_packet("large"))
+    raw.expect(CONNACK)
+    raw.publish("large", LARGE_BODY, retain=True, MessageExpiryInterval=10**9)
+
+
+def unload(broker, client, queue):
+    client.sync()
+    call(broker, "POST", f"topics/%2F/{queue}/unload")
+    eventually(lambda: call(broker, "GET", f"topics/%2F/{queue}")["state"] == "ACTIVE")
+
+
+def carry_a_change(storage):
+    """A store does this only for a damaged topic, and the fixture is to be sound."""
+    with closing(storage):
         disk = Disk(storage)
-        placement = ClusterPlacement(Share(1, frozenset()), None)
-        placement.cells_written(disk, 9001)
-        placement.condemn(disk, 9002, "it was idle")
-        placement.tree_changed(disk, Delta(1, [(9003, "gone")], [Node(9004, Vhost("v"))]))
+        (queue,) = (n.id for n in disk.read_tree().nodes if n.record.path[-1] == "carried")
+        run = Messages(Encoding.NATIVE, True, [make_route(b"", b"carried")], [b""], [b"carried"])
+        record = JournalRecord([run], [TopicChange(queue, 1, [0, 1000 * MADE_SECONDS, 0], [])])
+        disk.put(queue, Key.CARRIED + (1).to_bytes(8), record)
         disk.commit()
 
 
-def main():
+def crash_a_broker(**settings):
+    with (
+        Broker(job_intervals={"dedup_snapshot": 10**6}, **settings) as broker,
+        ExitStack() as stack,
+    ):
+        set_clock(broker, MADE_SECONDS)
+        client = stack.enter_context(Client(broker.zmq_url, reconnect_seconds=0, timeout=60))
+        definitions(broker, client)
+        encodings(broker, client)
+        queues(client)
+        forwarding(broker, client)
+        logs(broker, client)
+        mqtt(broker, stack)
+        added_in_format_2(broker, client, stack)
+        passing_things(client)
+        unload(broker, client, "spilled")
+        client.sync()
+        broker.kill()
+
+
+def make_for_sqlite(target):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary) / "data"
-        with (
-            Broker(data_dir=folder, job_intervals={"dedup_snapshot": 10**6}) as broker,
-            ExitStack() as stack,
-        ):
-            set_clock(broker, MADE_SECONDS)
-            client = stack.enter_context(Client(broker.zmq_url, reconnect_seconds=0, timeout=60))
-            definitions(broker, client)
-            encodings(broker, client)
-            queues(client)
-            forwarding(broker, client)
-            logs(broker, client)
-            mqtt(broker, stack)
-            passing_things(client)
-            call(broker, "POST", "topics/%2F/spilled/unload")
-            eventually(lambda: call(broker, "GET", "topics/%2F/spilled")["state"] == "ACTIVE")
-            client.sync()
-            broker.kill()
-        notes_between_stores(folder)
-        FIXTURE.mkdir(exist_ok=True)
-        (FIXTURE / FILE_NAME).unlink(missing_ok=True)
+        crash_a_broker(data_dir=folder)
+        carry_a_change(SqliteStorage.in_folder(folder))
+        target.parent.mkdir(exist_ok=True)
+        target.unlink(missing_ok=True)
         with closing(apsw.Connection(str(folder / FILE_NAME))) as db:
-            db.execute("VACUUM INTO ?", (str(FIXTURE / FILE_NAME),))
-    print(f"made {FIXTURE / FILE_NAME}")
+            db.execute("VACUUM INTO ?", (str(target),))
+
+
+def make_for_postgres(target):
+    with Postgres() as server:
+        url = server.create_database()
+        crash_a_broker(storage=url)
+        carry_a_change(PostgresStorage(url, term=1))
+        command = [programs() / "pg_dump", "--no-owner", "--inserts", url]
+        dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    # Comments, psql's own commands and the socket's folder are no part of the data.
+    dump = re.sub(r"(?m)^(--.*|\\.*|)\n", "", dump)
+    target.write_text(re.sub(r'ipc://[^"]*/', "ipc://", dump))
 
 
 if __name__ == "__main__":
-    main()
+    make_for_sqlite(HERE / f"format-{FORMAT_VERSION}" / FILE_NAME)
+    make_for_postgres(HERE / f"postgresql-{FORMAT_VERSION}.sql")

@@ -1,4 +1,4 @@
-"""Whatever the code can store, the fixture holds. If not, add it to the program that makes it."""
+"""Whatever the code can store, a fixture holds. If not, add it to the program that makes them."""
 
 from contextlib import closing
 from pathlib import Path
@@ -15,14 +15,24 @@ from keepwhile.gateway.mqtt import cells
 from keepwhile.store.disk import STORE_OWNER, Disk, Key, read_entry
 from keepwhile.store.storage import Damaged
 from keepwhile.store.storage.sqlite import SqliteStorage
-from keepwhile.store.storage.structures import VIEW, CursorState, LogState
+from keepwhile.store.storage.structures import (
+    VIEW,
+    CursorChange,
+    CursorState,
+    JournalRecord,
+    LogState,
+    Page,
+    TopicChange,
+)
+from keepwhile.store.tools import cells_of, entries_of
+from keepwhile.store.tools.check_journal import read_record
 from tests.harness.steps import check, database, flip
 from tests.system.format import sqlite_copy
 
 KEYS = {name: value for name, value in vars(Key).items() if name.isupper()}
-ADDED_IN_FORMAT_2 = {Key.RELEASED_PAGE, Key.CURSOR_PAGE, Key.CARRIED}
 STRUCTURES = (
-    *(records.Node, LogState, CursorState),
+    *(records.Node, LogState, CursorState, Page),
+    *(JournalRecord, batch.Messages, TopicChange, CursorChange),
     *(batch.Batch, batch.Head, batch.Facts, batch.Death),
     *(cells.Retained, cells.Expiry, cells.Unreleased, cells.Unfinished),
 )
@@ -46,10 +56,37 @@ def test_it_has_every_kind_of_record(disk):
     assert {topic.type for topic in topics} == set(get_args(QueueType))
 
 
-def test_it_has_every_kind_of_cell(disk):
-    tables = [Key.PROTOCOL + each for each in (cells.RETAINED, cells.INCOMING, cells.OUTGOING)]
-    for prefix in (*set(KEYS.values()) - ADDED_IN_FORMAT_2, *tables):
-        assert any(disk.count(owner, prefix) for owner in disk.owners), f"no cell {prefix}"
+@pytest.fixture
+def newest(tmp_path):
+    with closing(SqliteStorage.in_folder(sqlite_copy(2, tmp_path / "newest"))) as storage:
+        yield storage
+
+
+def test_they_have_every_kind_of_cell(disk, newest):
+    tables = [
+        Key.PROTOCOL + each
+        for each in (cells.RETAINED, cells.EXPIRY, cells.INCOMING, cells.OUTGOING)
+    ]
+    keys = [
+        key
+        for storage in (disk.storage, newest)
+        for owner in storage.owners()
+        for key, _ in cells_of(storage, owner)
+    ]
+    for prefix in (*KEYS.values(), *tables):
+        assert any(key.startswith(prefix) for key in keys), f"no cell {prefix}"
+
+
+def test_format_2_has_a_journal_joined_entries_and_a_large_cell(newest):
+    records = list(map(read_record, newest.journal([0])))
+    assert {run.encoding for record in records for run in record.runs} == set(Encoding)
+    assert any(len(record.topics) > len(record.runs) > 0 for record in records)
+    cursors = [each for record in records for change in record.topics for each in change.cursors]
+    for field in ("acknowledged", "delivered", "returns"):
+        assert any(getattr(each, field) for each in cursors), field
+    rows = [row for owner in newest.owners() for row in entries_of(newest, owner)]
+    assert any(read_entry(row).read_head().times for row in rows)
+    assert newest._value("SELECT count(*) FROM large_cells")
 
 
 def test_it_has_every_kind_of_entry(disk, folder):
@@ -75,10 +112,11 @@ def test_what_no_client_can_see_is_read_as_it_was_written(disk):
     assert read_answers(disk.storage.answers(gateway.incarnation))[0] > 0
 
 
-def test_the_check_finds_it_sound(folder):
-    status, report = check(folder)
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_check_finds_it_sound(tmp_path, version):
+    status, report = check(sqlite_copy(version, tmp_path / "data"))
     assert (status, report["findings"]) == (0, [])
-    assert report["entries"] > 20
+    assert report["messages"] > 20
 
 
 def test_a_sound_cell_under_a_damaged_key_is_not_believed(folder):

@@ -20,16 +20,17 @@ from tests.system.format import (
 )
 
 
-@pytest.fixture(
-    scope="module",
-    params=[("sqlite", 1), pytest.param(("postgresql", 1), marks=pytest.mark.long)],
-    ids=lambda param: "{}-{}".format(*param),
-)
-def open_copy(request, tmp_path_factory):
-    engine, version = request.param
+@pytest.fixture(scope="module", params=[1, 2])
+def version(request):
+    return request.param
 
+
+@pytest.fixture(
+    scope="module", params=["sqlite", pytest.param("postgresql", marks=pytest.mark.long)]
+)
+def open_copy(request, version, tmp_path_factory):
     def open_copy():
-        if engine == "sqlite":
+        if request.param == "sqlite":
             return Broker(data_dir=sqlite_copy(version, tmp_path_factory.mktemp("format") / "data"))
         empty = request.getfixturevalue("postgres").create_database()
         return Broker(storage=postgres_copy(version, empty))
@@ -49,10 +50,10 @@ def client(opened):
         yield connected
 
 
-def resume(broker, client_id):
+def resume(broker, client_id, present=True):
     raw = Raw(broker.mqtt_port)
     raw.send(connect_packet(client_id, clean=False, SessionExpiryInterval=0xFFFFFFFF))
-    assert raw.expect(CONNACK).present
+    assert raw.expect(CONNACK).present == present
     return closing(raw)
 
 
@@ -141,6 +142,24 @@ def test_subscriptions_and_compaction(opened, client):
     assert opened.http("POST", "/api/topics/%2F/prices/compact").status < 300
     assert ready("latest") == ["3", "4"]
     assert texts(client.peek("events", start="first")) == ["first", "second"]
+
+
+@pytest.mark.parametrize("version", [2], indirect=True)
+def test_what_format_2_added(opened, client):
+    early, late = client.get_many("joined", 9)
+    assert (early.text, late.text, late.time_ms - early.time_ms >= 10_000) == (
+        "early",
+        "late",
+        True,
+    )
+    assert texts(client.get_many("carried", 9)) == ["carried"]
+    *returned, last = client.get_many("gaps", 999)
+    assert texts(returned) == [str(number) for number in range(3, 200, 2)]
+    assert {each.delivery_count for each in returned} == {1}
+    assert (last.text, last.redelivered) == ("journaled", False)
+    with resume(opened, "receiver-of-large", present=False) as reader:
+        reader.subscribe("large")
+        assert reader.receive().payload == LARGE_BODY
 
 
 def test_what_belonged_to_the_last_run_is_gone(opened):
