@@ -51,7 +51,7 @@ def compile_marked_modules(package: str, work: Path, destination: Path) -> None:
     paths = [str(path) for path in sorted(folder.rglob("*.py")) if _MARK in path.read_bytes()]
     extensions: list[Any] = mypycify(
         [*_MYPY_OPTIONS, *paths],
-        opt_level="1",  # Higher levels take far longer to build.
+        opt_level="1",  # Higher levels build more slowly, and gain a parser under a tenth.
         debug_level="0",
         multi_file=True,
         group_name=f"{package}.hot",

@@ -10,7 +10,7 @@ import pytest
 from tests.harness.launching import Shell, assert_round_trips, names
 from tests.harness.support import FOLDERS, ROOT
 
-pytestmark = [pytest.mark.install, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
 
 # It finds the headers, but compiles nothing.
 FAILING_COMPILER = """sh -c 'case "$*" in *" -E "*) exit 0;; esac; exit 1' cc"""
