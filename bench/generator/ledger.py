@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Final
 
 from librt.strings import BytesWriter
-from mypy_extensions import i64
+from mypy_extensions import i64, u8
 
 from bench.errors import VerificationError
 from bench.generator.contents import STAMP, Content
@@ -23,7 +23,7 @@ def stamp_of(number: i64) -> bytes:
     out = BytesWriter()
     shift: i64 = 60
     while shift >= 0:
-        out.append(_DIGITS[number >> shift & 15])
+        out.append(u8(_DIGITS[number >> shift & 15]))
         shift -= 4
     return out.getvalue()
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from librt.strings import BytesWriter
-from mypy_extensions import i64
+from mypy_extensions import i64, u8
 
 from bench.generator.contents import Content
 from bench.generator.endpoints import Consumer, Publisher, Template, unexpected
@@ -29,9 +29,9 @@ _RECEIVE_MAXIMUM: Final = 2000
 
 def _write_length(out: BytesWriter, size: i64) -> None:
     while size > 127:
-        out.append(size & 127 | 128)
+        out.append(u8(size & 127 | 128))
         size >>= 7
-    out.append(size)
+    out.append(u8(size))
 
 
 def packet(kind: int, rest: bytes) -> bytes:
@@ -89,13 +89,13 @@ class MqttPublisher(Publisher):
 
     def write_head(self, out: BytesWriter, stamp: bytes, content_bytes: i64) -> None:
         topic = self._topics[self.sent % len(self._topics)]
-        out.append(PUBLISH | self._qos << 1)
+        out.append(u8(PUBLISH | self._qos << 1))
         _write_length(out, len(topic) + 2 * self._qos + content_bytes)
         out.write(topic)
         if self._qos:
             packet_id = self.sent % 65535 + 1
-            out.append(packet_id >> 8)
-            out.append(packet_id & 255)
+            out.append(u8(packet_id >> 8))
+            out.append(u8(packet_id & 255))
         else:
             self.confirmed += 1
 
@@ -131,8 +131,8 @@ class MqttConsumer(Consumer):
         if self._qos:
             answers.append(PUBACK)
             answers.append(2)
-            answers.append(data[packet_id])
-            answers.append(data[packet_id + 1])
+            answers.append(u8(data[packet_id]))
+            answers.append(u8(data[packet_id + 1]))
         return end
 
 
