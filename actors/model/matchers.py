@@ -20,8 +20,6 @@ HASH_WEIGHT_MAX = 1000
 class Matcher:
     """Fanout, and the base of the others."""
 
-    reads_headers = False
-
     def __init__(self, exchange: Exchange) -> None:
         self._bindings: dict[int, Binding] = {}
 
@@ -117,9 +115,8 @@ class PatternTrie:
         if start is None:
             return []
         levels = [start]
-        entered: set[_Level] = (
-            set()
-        )  # A `#` stays in play once reached, so it is entered only once.
+        # A `#` stays in play once it is reached, so it is entered only once.
+        entered: set[_Level] = set()
         for word in words:
             following = []
             for level in levels:  # Grows meanwhile, as `#` may also stand for no word.
@@ -210,8 +207,6 @@ def _comparable(value: Any) -> Any:
 
 
 class HeadersMatcher(Matcher):
-    reads_headers = True
-
     def match(self, route: bytes, headers: Headers) -> Iterable[int]:
         present = headers()
         return [
@@ -243,7 +238,6 @@ class HashMatcher(Matcher):
         by_property = exchange.arguments.get("hash-property")
         # `read_headers` lists the hashable properties under names that start with a NUL.
         self._header = header or (by_property and f"\0{by_property}")
-        self.reads_headers = bool(self._header)
         self._ring: list[tuple[int, int]] | None = None
 
     def add(self, binding_id: int, binding: Binding) -> None:

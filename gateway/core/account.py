@@ -78,21 +78,21 @@ class Pressure:
         self.alarms: list[str] = []
         self.stopping = False
         self.in_flight_bytes = 0
-        self.held: dict[Account, None] = {}
+        self.paused: dict[Account, None] = {}
 
     @property
     def over_credit(self) -> bool:
         return self.in_flight_bytes > _IN_FLIGHT_BYTES_MAX
 
     def changed(self) -> None:
-        for account in list(self.held):
-            account.update_hold()
+        for account in list(self.paused):
+            account.update_pause()
 
 
 class Account:
     """The part of a session that its publishers, consumers and topology share.
 
-    Its client's input is held exactly while it is in `pressure.held`.
+    Its client's input is paused exactly while it is in `pressure.paused`.
     """
 
     def __init__(self, client: Client, connection: records.Connection, pressure: Pressure) -> None:
@@ -106,7 +106,7 @@ class Account:
         self.delivered = 0
         self.unanswered_bytes = 0
         self._pressure = pressure
-        self._held = False
+        self._paused = False
 
     def own(self) -> records.Connection:
         """Names this connection as an owner, so that its end gets reported to the store."""
@@ -121,15 +121,15 @@ class Account:
     def charge(self, weight: int) -> None:
         """Counts bytes as unanswered or, with a negative weight, as answered."""
         self.unanswered_bytes += weight
-        if weight > 0 or self._held:
-            self.update_hold()
+        if weight > 0 or self._paused:
+            self.update_pause()
 
-    def update_hold(self) -> None:
+    def update_pause(self) -> None:
         if self.closed:
             return
         pressure, unanswered = self._pressure, self.unanswered_bytes
         blocked = unanswered > 0 and len(pressure.alarms) > 0
-        held = (
+        paused = (
             blocked
             or pressure.stopping
             or unanswered > UNANSWERED_BYTES_MAX
@@ -138,13 +138,13 @@ class Account:
         if blocked != self.blocked:
             self.blocked = blocked
             self.client.on_blocked("; ".join(pressure.alarms) if blocked else None)
-        if held != self._held:
-            self._held = held
-            if held:
-                pressure.held[self] = None
+        if paused != self._paused:
+            self._paused = paused
+            if paused:
+                pressure.paused[self] = None
             else:
-                del pressure.held[self]
-            self.client.hold_input(held)
+                del pressure.paused[self]
+            self.client.hold_input(paused)
 
     def end(self, error: Refused) -> None:
         """The broker sends the client away."""
@@ -160,7 +160,7 @@ class Account:
 
     def close(self) -> object:
         self.closed = True
-        self._pressure.held.pop(self, None)
+        self._pressure.paused.pop(self, None)
         # The client refers to its session, and a cycle would wait for the garbage collector.
         self.client = PassiveClient(self.client.peer)
         return None

@@ -1,4 +1,4 @@
-"""Sends routed messages to the stores, and holds them back, in order, while a topic says wait."""
+"""Sends routed messages to the stores, and defers them, in order, while a topic says wait."""
 
 # Compiled by mypyc.
 
@@ -86,7 +86,7 @@ class Appends:
         if len(backlogs):
             for topic in targets:
                 if topic in backlogs:
-                    span.held_since = span.held_since or self._loop.time()
+                    span.deferred_at = span.deferred_at or self._loop.time()
                     backlogs[topic].unsent.append(span)
             targets = tuple([topic for topic in targets if topic not in backlogs])
             if not targets:
@@ -144,7 +144,7 @@ class Appends:
             for span, index in run.refused(refusal):
                 span.receipt.duplicate(index)
         elif verdict is Verdict.CLOSING or verdict is Verdict.THROTTLED:
-            self._hold_back(run, refusal.topic)
+            self._defer(run, refusal.topic)
         elif verdict is Verdict.FAILED:
             _fail(run, Refused(Code.INTERNAL, "internal error; the store's log has the details"))
         elif verdict is Verdict.GONE or topic is None:
@@ -159,7 +159,7 @@ class Appends:
                 if verdict is Verdict.SEALED and not span.receipt.queue.account.closed:
                     span.receipt.queue.account.end(self._replica.moved(topic))
 
-    def _hold_back(self, run: Run, topic: int) -> None:
+    def _defer(self, run: Run, topic: int) -> None:
         backlog = self._backlogs.get(topic)
         if backlog is None:
             backlog = self._backlogs[topic] = _Backlog()
@@ -167,7 +167,7 @@ class Appends:
         now = self._loop.time()
         for span in run.spans:
             span.receipt.waiting += 1  # The answer in hand is about to be counted.
-            span.held_since = span.held_since or now
+            span.deferred_at = span.deferred_at or now
             backlog.bounced.append(span)
 
     def _ask_to_resume(self, topic: int) -> None:
@@ -186,7 +186,7 @@ class Appends:
             return
         self._loop.call_later(RETRY_SECONDS, self._ask_to_resume, topic)
         too_old = self._loop.time() - CLOSING_PATIENCE_SECONDS
-        while wait is Verdict.CLOSING and spans and spans[0].held_since <= too_old:
+        while wait is Verdict.CLOSING and spans and spans[0].deferred_at <= too_old:
             self._give_up(spans.popleft(), topic)
 
     def _give_up(self, span: Span, topic_id: int) -> None:

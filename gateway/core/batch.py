@@ -27,7 +27,7 @@ class Span:
         self.end = end
         self.weight = weight
         self.width = width
-        self.held_since = 0.0  # When a topic first made it wait.
+        self.deferred_at = 0.0  # When a topic first made it wait.
 
 
 class Run:

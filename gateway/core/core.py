@@ -174,7 +174,7 @@ class Core:
         deadline = self.loop.time() + patience_seconds
         sessions = self.sessions.by_number
         for session in sessions.values():
-            session.update_hold()
+            session.update_pause()
         while self.loop.time() < deadline - 0.5 and self.stores.leased:
             if not any(session.unanswered_bytes for session in sessions.values()):
                 break

@@ -14,11 +14,11 @@ class Lease:
         self.waiters: dict[Callable[[], None], None] = {}  # Each is called at the next renewal.
 
     @property
-    def held(self) -> bool:
+    def valid(self) -> bool:
         return self._stores.tree.leased
 
     async def wait(self) -> None:
-        while not self.held:
+        while not self.valid:
             renewed = asyncio.Event()
             self.waiters[renewed.set] = None
             try:

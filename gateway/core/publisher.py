@@ -31,7 +31,7 @@ class Publisher:
 
     @property
     def idle(self) -> bool:
-        return not self._receipts.count
+        return self._receipts.oldest is None
 
     def close(self) -> None:
         """No more receipts are wanted. What was published still goes to its queues."""
@@ -67,10 +67,13 @@ class Publisher:
     def _route(self, receipt: Receipt) -> Refused | None:
         """Sends each span of consecutive messages that have the same targets."""
         routes, facts = receipt.routes, receipt.facts
-        first = 0
+        first, was_cached = 0, False
         targets: Targets = ()
         for index in range(receipt.count):
+            if was_cached and facts is None and routes[index] == routes[index - 1]:
+                continue  # Comparing is cheaper than hashing.
             found = self._routes.cached(routes[index], None if facts is None else facts[index])
+            was_cached = found is not None
             if found is None:
                 try:
                     found = self._routes.resolve(receipt.messages, index)

@@ -2,7 +2,6 @@
 
 # Compiled by mypyc.
 
-from collections import deque
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -23,8 +22,8 @@ class Receipt:
     """The answer to one `publish`. A message with no entry in `problems` was accepted.
 
     `waiting` gates the confirm. It counts one for each pair of a span of these messages and a
-    topic that has yet to take or refuse it, wherever that span is: gathered, on a link, or held
-    back. It counts one more while `publish` is still routing. Whoever passes a span on leaves the
+    topic that has yet to take or refuse it, wherever that span is: gathered, on a link, or
+    deferred. It counts one more while `publish` is still routing. Passing a span on leaves the
     count alone, so it reaches 0 only once, when every store has committed or refused its part.
     """
 
@@ -42,6 +41,7 @@ class Receipt:
         self.count = len(self.routes)
         self.weight = 0
         self.waiting = 1
+        self.next: Receipt | None = None  # The one that its publisher got next.
         self._targets_gone: dict[int, int] | None = None
 
     def set_problem(self, index: int, problem: Problem) -> None:
@@ -86,14 +86,17 @@ class Receipts:
     def __init__(self, account: Account, on_receipt: Callable[[Receipt], None] | None) -> None:
         self.account = account
         self.on_receipt = on_receipt
-        self.open: deque[Receipt] = deque()
-        self.count = 0
+        self.oldest: Receipt | None = None
+        self._newest: Receipt | None = None
         self._handing_over = False
 
     def add(self, receipt: Receipt) -> None:
         """Takes a receipt whose messages have all been routed."""
-        self.open.append(receipt)
-        self.count += 1
+        if self._newest is None:
+            self.oldest = receipt
+        else:
+            self._newest.next = receipt
+        self._newest = receipt
         self.account.published += receipt.count
         self.account.charge(receipt.weight)
         receipt.answered(1)
@@ -103,9 +106,10 @@ class Receipts:
             return
         self._handing_over = True
         try:
-            while self.count and not self.open[0].waiting:
-                receipt = self.open.popleft()
-                self.count -= 1
+            while (receipt := self.oldest) is not None and not receipt.waiting:
+                self.oldest, receipt.next = receipt.next, None
+                if self.oldest is None:
+                    self._newest = None
                 self.account.charge(-receipt.weight)
                 if self.on_receipt is not None and receipt.count:
                     self._tell(self.on_receipt, receipt)
@@ -121,5 +125,5 @@ class Receipts:
 
     def release_if_over(self) -> None:
         """The callback's owner refers to this, and a cycle would wait for the collector."""
-        if self.account.closed and not self.count:
+        if self.account.closed and self.oldest is None:
             self.on_receipt = None

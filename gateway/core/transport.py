@@ -148,7 +148,7 @@ class Transport(asyncio.Protocol):
 
     # Input.
 
-    def _is_held(self) -> bool:
+    def _is_paused(self) -> bool:
         return not self._lost and (
             self._engine.input_held or self._unread_bytes > _UNREAD_BYTES_MAX
         )
@@ -156,9 +156,9 @@ class Transport(asyncio.Protocol):
     def _take_input(self) -> None:
         engine = self._engine
         if self._unparsed and not engine.closed:
-            if engine.busy or self._is_held():
+            if engine.busy or self._is_paused():
                 self._stall()
-            elif not self._services.lease.held:
+            elif not self._services.lease.valid:
                 self._services.lease.waiters[self._wake] = None
                 self._stall()
             elif self._parse_seconds < _PARSE_SECONDS_MAX:
@@ -167,7 +167,7 @@ class Transport(asyncio.Protocol):
                 self._parse()
         if self._engine.session is None:
             self._check_size_before_login()
-        waiting = self._buffered > _WAITING_BYTES_MAX and (self._unparsed or self._is_held())
+        waiting = self._buffered > _WAITING_BYTES_MAX and (self._unparsed or self._is_paused())
         self._set_reading(engine.closed or not waiting)
 
     def _stall(self) -> None:

@@ -5,7 +5,8 @@ import gc
 import time
 import weakref
 
-from keepwhile.actors.host.settings import MIB
+from keepwhile.actors.host.settings import MIB, Settings
+from keepwhile.gateway.core.memory import watch_memory
 from keepwhile.gateway.core.session import Session
 from tests.gateway.core.rig import Lines, with_gateway
 from tests.store.rig import messages
@@ -157,12 +158,16 @@ async def test_clients_that_never_read_cannot_overspend_the_budget_for_output(ga
 
 
 @with_gateway
-async def test_the_gateway_s_own_alarm_holds_publishes_back_until_it_ends(gateway):
+async def test_a_gateway_that_has_grown_too_much_defers_publishes_until_it_shrinks(gateway):
     await gateway.declare("q")
-    gateway.core.all_alarms.set_own(["low on memory"])
+    core = gateway.core
+    core.spawn(watch_memory(Settings(memory_alarm_bytes=32 * MIB), "g", core.all_alarms.set_own))
+    await asyncio.sleep(1)
+    ballast = b"x" * (64 * MIB)
+    await asyncio.sleep(1)
     socket = gateway.connect("login", "publish q m")
     await asyncio.sleep(5)
-    assert socket.heard() == []
-    gateway.core.all_alarms.set_own([])
-    await gateway.settle()
-    assert socket.heard() == [b"ok"]
+    assert socket.heard() == [] and core.alarms == ["low on memory: g has grown by over 32 MiB"]
+    del ballast
+    await asyncio.sleep(1)
+    assert socket.heard() == [b"ok"] and core.alarms == []
