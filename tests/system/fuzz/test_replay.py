@@ -1,13 +1,16 @@
 """Replays what the fuzzer found, and checks the fuzzer's own tools. Needs no atheris."""
 
+import gc
 from pathlib import Path
 
 import pytest
 
+from keepwhile.gateway.core.engine import Engine
+from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.stomp import content
 from keepwhile.gateway.stomp.connection import StompConnection
 from tests.harness.stomp import connect_frame, frame
-from tests.system.fuzz.lab import PAUSE, Finding, play
+from tests.system.fuzz.lab import PAUSE, Finding, Lab, play
 
 HERE = Path(__file__).parent
 
@@ -22,6 +25,25 @@ def test_an_input_yields_no_finding(path):
     lab, _ = play(path.parent.name, path.read_bytes().split(PAUSE))
     if path.parent.parent.name == "seeds":
         assert lab.core.sessions.opened == 1
+
+
+@inputs("seeds/*/*")
+def test_a_connection_that_has_ended_is_freed_without_the_garbage_collector(path):
+    reads = path.read_bytes().split(PAUSE)
+    for count in (len(reads) // 2, len(reads)):
+        gc.collect(0)
+        gc.disable()
+        try:
+            with Lab(path.parent.name) as lab:
+                for data in reads[:count]:
+                    lab.feed(data)
+                lab.hang_up()
+                lab.wire.protocol = None
+                assert not [
+                    each for each in gc.get_objects(0) if isinstance(each, Session | Engine)
+                ]
+        finally:
+            gc.enable()
 
 
 @inputs("seeds/stomp/*")
