@@ -10,7 +10,7 @@ from keepwhile.actors.model.policy import TopicPolicy
 from keepwhile.actors.model.vocabulary import LANE_SHIFT, OFFSET_MASK
 from keepwhile.gateway.core.delivery import Delivery
 
-# A request must reach the remote store as one batch: of several, a later one could be accepted
+# A request must reach the remote store as one run: of several, a later one could be accepted
 # after an earlier one was refused. So these are below the sizes at which either side cuts one up.
 MESSAGES_MAX = 4096
 BYTES_MAX = 900 * 1024

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from keepwhile.actors.model.messages import Facts, Messages
 from keepwhile.actors.model.policy import TopicPolicy
 from keepwhile.actors.model.vocabulary import LANE_SHIFT, Encoding
-from keepwhile.gateway.core import publisher
+from keepwhile.gateway.core.batch import RUN_BYTES_MAX, RUN_MESSAGES_MAX
 from keepwhile.gateway.core.delivery import Delivery
 from keepwhile.gateway.replication import copies
 
@@ -48,8 +48,8 @@ def test_each_live_local_message_is_sent_once_in_order_however_requests_are_refu
         request = copies.next_request(held, SOURCE, NOW_MS)
         sent, end = request.messages, request.end
         if len(sent) > 1:  # The other side does not cut it up.
-            assert len(sent) <= publisher._ENTRY_MESSAGES_MAX
-            assert sent.pack().weight <= publisher._ENTRY_BYTES_MAX
+            assert len(sent) <= RUN_MESSAGES_MAX
+            assert sent.weight() <= RUN_BYTES_MAX
             if random.random() < 0.3:
                 refused = random.randrange(1, len(sent))
                 sent, end = sent.slice(0, refused), request.positions[refused]
