@@ -16,7 +16,7 @@ DEV := .venv/.dev
 FUZZ := .venv/.fuzz
 endif
 
-.PHONY: run compiled dev test test-long test-compiled test-install lint format typecheck bench chaos cluster-chaos differential fuzz simulation clean
+.PHONY: run compiled dev test test-long test-compiled test-install lint format typecheck bench chaos cluster-chaos neighbours differential fuzz simulation clean
 
 run: compiled
 	@PYTHONPATH=$(abspath $(COMPILED)) exec $(BIN)/keepwhile up $(ARGS)
@@ -53,7 +53,7 @@ typecheck: $(DEV)
 bench: $(DEV) compiled
 	$(ON_BUILD) $(BIN)/python -P -m bench $(ARGS)
 
-chaos differential: $(DEV) compiled
+chaos differential neighbours: $(DEV) compiled
 	$(ON_BUILD) $(BIN)/python -P -m tests.system.$@ $(ARGS)
 
 cluster-chaos: $(DEV) compiled

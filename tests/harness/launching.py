@@ -45,8 +45,10 @@ class Shell:
         self._started.append(process)
         return process
 
-    def up(self, *arguments):
-        process = self.start("keepwhile", "up", *arguments, stdout=subprocess.PIPE, text=True)
+    def up(self, *arguments, **options):
+        process = self.start(
+            "keepwhile", "up", *arguments, stdout=subprocess.PIPE, text=True, **options
+        )
         with process.stdout:
             line = process.stdout.readline()
         assert line.startswith("ready "), self.log()
