@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from librt.strings import BytesWriter
-from mypy_extensions import i64
+from mypy_extensions import i64, u8
 
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.stomp.errors import StompError
@@ -271,7 +271,7 @@ def in_version(lines: bytes, version: str) -> bytes:
                 out.append(_BACKSLASH)
         elif byte in (_LF, _COLON):
             in_name = byte == _LF
-        out.append(byte)
+        out.append(u8(byte))
         at += 1
     return out.getvalue()
 
@@ -286,7 +286,7 @@ def write_header(out: BytesWriter, name: bytes, value: bytes) -> None:
 def write_number(out: BytesWriter, number: i64) -> None:
     if number >= 10:
         write_number(out, number // 10)
-    out.append(48 + number % 10)
+    out.append(u8(48 + number % 10))
 
 
 def build(command: bytes, headers: dict[str, str], version: str, body: bytes = b"") -> bytes:
