@@ -16,6 +16,8 @@ from keepwhile.store.topic.pages import Pages
 
 # A run of this weight gets its row at once, since the journal would only write it a second time.
 _DIRECT_WEIGHT_MIN: Final = 128 * 1024
+# A run of this weight that other topics have too is not joined, so that all share one payload.
+_SHARED_WEIGHT_MIN: Final = 1024
 _POSITIONS_RESERVED: Final = 1 << 20
 _READ_AHEAD_ROWS: Final = 256
 _READ_AHEAD_BYTES: Final = 256 * 1024
@@ -375,10 +377,15 @@ class Log:
         self._entries = []
 
 
+def _is_shared(run: Run) -> bool:
+    return run.entries_in_memory > 1 and run.weight >= _SHARED_WEIGHT_MIN
+
+
 def _joins(row: list[Entry], entry: Entry, row_ms_max: int) -> bool:
     earlier, messages = row[0].run.messages, entry.run.messages
     return (
         entry.first == row[-1].end
+        and not (_is_shared(row[-1].run) or _is_shared(entry.run))
         and entry.time_ms - row[0].time_ms <= row_ms_max
         and (messages.encoding, messages.persistent) == (earlier.encoding, earlier.persistent)
     )

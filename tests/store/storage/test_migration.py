@@ -118,10 +118,10 @@ def test_check_repair_and_backup_leave_sound_data_in_format_1(folder, tmp_path):
         assert db.pragma("user_version") == 1
 
 
-def test_a_large_cell_is_not_read_for_the_sake_of_its_neighbours(tmp_path):
-    def write(cells):
+def test_a_large_cell_or_node_is_not_read_for_the_sake_of_its_neighbours(tmp_path):
+    def write(cells, nodes):
         writes = Writes()
-        writes.cells = cells
+        writes.cells, writes.nodes = cells, nodes
         storage.stage(writes)
         storage.commit()
 
@@ -130,13 +130,16 @@ def test_a_large_cell_is_not_read_for_the_sake_of_its_neighbours(tmp_path):
         return sum(storage._db.status(each, True)[0] for each in counters)
 
     with closing(SqliteStorage.in_folder(tmp_path)) as storage:
-        write({(5, b"ub"): bytes(30 << 20)})
+        write({(5, b"ub"): bytes(30 << 20)}, {2: bytes(10 << 20)})
         pages_fetched()
-        write({(4, b"s"): b"cursor", (5, b"ua"): b"small", (5, b"uc"): bytes(5000)})
+        write(
+            {(4, b"s"): b"cursor", (5, b"ua"): b"small", (5, b"uc"): bytes(5000)},
+            {1: b"n", 3: bytes(9000)},
+        )
         assert storage.cells_at(5, [b"ua", b"ubb"]) == {b"ua": b"small"}
         assert storage.count_cells(5, b"u", b"v") == 3
-        write({(5, b"ua"): None, (5, b"uc"): None})
-        assert pages_fetched() < 100  # The large value has 2,000.
+        write({(5, b"ua"): None, (5, b"uc"): None}, {1: None, 3: None})
+        assert pages_fetched() < 100  # The large values have 2,600.
 
 
 # PostgreSQL.

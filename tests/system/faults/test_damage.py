@@ -28,6 +28,11 @@ PAGE_BYTES = 16384
 NUMBERS = [b"number-%04d-" % number + bytes(300) for number in range(200)]
 
 
+def end_the_entry(broker, queue):
+    """Moves what the journal has for a queue into an entry, which later messages do not join."""
+    assert broker.http("POST", f"/api/topics/%2F/{queue}/unload").status < 300
+
+
 @pytest.fixture(scope="module")
 def sound_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sound") / "data"
@@ -37,11 +42,13 @@ def sound_folder(tmp_path_factory):
         client.bind("amq.direct", "invoices", "bill")
         for bodies in (["first"], ["rotten-1", "rotten-2"], ["third"], ["rotten-tail"]):
             client.publish_batch("orders", bodies).check()
+            end_the_entry(broker, "orders")
         client.publish("other", "untouched").check()
         client.publish_batch("invoices", ["paid", "open"]).check()
         client.get("invoices").ack()
         for body in NUMBERS:
             client.publish("numbers", body).check()
+            end_the_entry(broker, "numbers")
     return folder
 
 
