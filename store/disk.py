@@ -200,6 +200,12 @@ class Disk:
         rows = self.storage.cells(owner, low, _past(prefix), limit, _READ_BYTES_MAX)
         return [(key, self._open(owner, key, sealed, kind)) for key, sealed in rows]
 
+    def keys(self, owner: int, prefix: bytes, limit: int) -> list[bytes]:
+        """The first keys in order, without reading values that may be large."""
+        if owner not in self.owners:
+            return []
+        return self.storage.cell_keys(owner, prefix, _past(prefix), limit)
+
     def scan(self, owner: int, prefix: bytes, kind: Any) -> Iterator[tuple[bytes, Any]]:
         after = None
         while rows := self.page(owner, prefix, kind, 1000, after):

@@ -2,6 +2,7 @@
 
 import logging
 import struct
+from bisect import bisect_left
 
 from msgspec.structs import replace
 
@@ -22,6 +23,13 @@ log = logging.getLogger(__name__)
 # The due time, then the store's epoch and a counter, which keep equal times in order.
 _KEY = struct.Struct(">cqqq")
 _RELEASED_PER_STEP = 500
+
+
+def _due_ms(key: bytes) -> int:
+    # No checksum has vouched for this key yet.
+    if len(key) != _KEY.size:
+        raise Damaged(f"the key {key!r} is not that of a delayed message")
+    return int(_KEY.unpack(key)[1])
 
 
 class Delays:
@@ -110,15 +118,16 @@ class Delays:
 
     def _release(self, exchange_id: int) -> None:
         exchange = self._nodes.get(Exchange, exchange_id)
-        rows = self._disk.page(exchange_id, Key.DELAYED, Batch, _RELEASED_PER_STEP)
-        if exchange is None or not rows:
+        keys = self._disk.keys(exchange_id, Key.DELAYED, _RELEASED_PER_STEP)
+        if exchange is None or not keys:
             del self._next_due[exchange_id]
             return
+        # Only what is due is read, since a message that has to wait may be large.
+        due = bisect_left(keys, _KEY.pack(Key.DELAYED, self._turn.now_ms + 1, 0, 0))
+        rows = self._disk.page(exchange_id, Key.DELAYED, Batch, due) if due else []
+        self._next_due[exchange_id] = _due_ms(keys[min(len(rows), len(keys) - 1)])
         run: Messages | None = None
         for key, batch in rows:
-            self._next_due[exchange_id] = due_ms = _KEY.unpack(key)[1]
-            if due_ms > self._turn.now_ms:
-                break
             self._delete(exchange_id, key)
             one = batch.unpack()
             if run is None or (run.encoding, run.persistent) != (one.encoding, one.persistent):

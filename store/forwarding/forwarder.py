@@ -142,6 +142,10 @@ class Forwarder:
     def unpark(self, data: TopicData) -> None:
         """One bounded step."""
         disk, topic_id = self._turn.disk, data.info.id
+        # A parked batch may be large, so it is not read again until its first message fits.
+        if data.parked_head_bytes is not None and not intake.has_room(data, data.parked_head_bytes):
+            return
+        data.parked_head_bytes = None
         cells = disk.page(topic_id, Key.PARKED, Batch, _UNPARKED_PER_STEP)
         data.parked = bool(cells)
         for key, batch in cells:
@@ -149,6 +153,7 @@ class Forwarder:
             if rest is not None:
                 if len(rest) < batch.count:
                     disk.put(topic_id, key, rest.pack())
+                data.parked_head_bytes = len(rest.bodies[0])
                 return
             disk.delete(topic_id, key)
         if cells:

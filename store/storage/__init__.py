@@ -113,6 +113,9 @@ class Storage(Protocol):
     ) -> list[tuple[bytes, bytes]]:
         """In order of key. Stops after the row that passes `bytes_max`."""
 
+    def cell_keys(self, owner: int, low: bytes, high: bytes, rows_max: int) -> list[bytes]:
+        """Like `cells`, without the values."""
+
     def cells_at(self, owner: int, keys: list[bytes]) -> dict[bytes, bytes]: ...
 
     def count_cells(self, owner: int, low: bytes, high: bytes) -> int: ...

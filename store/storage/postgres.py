@@ -98,6 +98,10 @@ class PostgresStorage:
         ) page WHERE before < %s ORDER BY key"""
         return self._run(sql, owner, low, high, rows_max, bytes_max)
 
+    def cell_keys(self, owner: int, low: bytes, high: bytes, rows_max: int) -> list[bytes]:
+        sql = f"SELECT key FROM keepwhile_cells WHERE {_IN_KEYS} ORDER BY key LIMIT %s"
+        return [key for (key,) in self._run(sql, owner, low, high, rows_max)]
+
     def cells_at(self, owner: int, keys: list[bytes]) -> dict[bytes, bytes]:
         sql = "SELECT key, value FROM keepwhile_cells WHERE owner = %s AND key = ANY(%b)"
         return dict(self._run(sql, owner, keys))

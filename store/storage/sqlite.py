@@ -151,6 +151,11 @@ class SqliteStorage:
         return self._page(sql, (owner, low, high, rows_max), 1, bytes_max)
 
     @_reading
+    def cell_keys(self, owner: int, low: bytes, high: bytes, rows_max: int) -> list[bytes]:
+        sql = f"SELECT key FROM cells WHERE {_IN_KEYS} ORDER BY key LIMIT ?"
+        return [key for (key,) in self._run(sql, (owner, low, high, rows_max))]
+
+    @_reading
     def cells_at(self, owner: int, keys: list[bytes]) -> dict[bytes, bytes]:
         sql = f"SELECT key, {_VALUE} FROM cells WHERE owner = ? AND key = ?"
         rows: list[Any] = self._db.executemany(sql, [(owner, key) for key in keys]).fetchall()

@@ -68,6 +68,7 @@ class TopicData:
             self.producers = producers if producers.heard_ms or producers.journal_rows else None
         # Whether messages wait in its cells, and whether rows of a purged view await deletion.
         self.parked = disk.count(info.id, Key.PARKED) > 0
+        self.parked_head_bytes: int | None = None  # Of the first of those, if it did not fit.
         self.stale_view = bool(
             log.state.ceilings
             and not log.state.compacted_to

@@ -93,19 +93,31 @@ def reject(info: TopicInfo, messages: Messages, verdict: Verdict) -> None:
             discard(info, messages.select(own), "maxlen")
 
 
-def _room(data: TopicData, run: Run, wanted: list[int]) -> int:
-    """How many of the wanted messages fit. Only ready messages count against the limits."""
+def _free(data: TopicData) -> tuple[int, int]:
+    """How many more messages and bytes fit. Only ready messages count against the limits."""
     policy = data.info.policy
     cursors = [subscription.cursor for subscription in data.of_users()]
-    room = len(wanted)
+    count = size = ENDLESS
     if policy.max_length is not None:
-        room = max(min(room, policy.max_length - max([0] + [each.ready for each in cursors])), 0)
+        count = max(policy.max_length - max([0] + [each.ready for each in cursors]), 0)
     if policy.max_length_bytes is not None:
-        free = policy.max_length_bytes - max([0] + [each.ready_bytes for each in cursors])
-        for fitting in range(room):
-            free -= len(run.bodies[wanted[fitting]])
-            if free < 0:
-                return fitting
+        size = policy.max_length_bytes - max([0] + [each.ready_bytes for each in cursors])
+    return count, size
+
+
+def has_room(data: TopicData, body_bytes: int) -> bool:
+    count, size = _free(data)
+    return data.info.policy.overflow == "drop-head" or (count > 0 and size >= body_bytes)
+
+
+def _room(data: TopicData, run: Run, wanted: list[int]) -> int:
+    """How many of the wanted messages fit."""
+    count, size = _free(data)
+    room = min(count, len(wanted))
+    for fitting in range(0 if size == ENDLESS else room):
+        size -= len(run.bodies[wanted[fitting]])
+        if size < 0:
+            return fitting
     return room
 
 

@@ -233,6 +233,7 @@ def test_random_changes_to_cells_and_nodes_match_a_model(engine, seed):
         assert storage.cells(owner, low, high, *limits) == page(
             inside, *limits, lambda r: len(r[1])
         )
+        assert storage.cell_keys(owner, low, high, limits[0]) == [k for k, _ in inside[: limits[0]]]
         assert storage.count_cells(owner, low, high) == len(inside)
         assert storage.cells_at(owner, [low, high]) == {k: v for k, v in own if k in (low, high)}
         assert storage.owners() == sorted({place[0] for place in cells})

@@ -234,6 +234,14 @@ def test_a_host_that_stops_halfway_through_the_map_does_not_keep_it_locked(
         stopped.result()
 
 
+def test_a_statement_that_stands_still_stops_counting_as_progress(take_over, monkeypatch):
+    monkeypatch.setattr("keepwhile.actors.cluster.database._PROGRESS_SECONDS", 0.15)
+    storage, reports = take_over(), []
+    storage.database.connection.on_progress = lambda: reports.append(None)
+    storage._run("SELECT 1 FROM pg_sleep(2)")
+    assert 0 < len(reports) < 10  # It is asked twenty times.
+
+
 def test_a_server_without_fsync_is_refused(database, postgres):
     assert "the primary alone" in prepare(database)
     postgres.configure("fsync", "off")

@@ -1,13 +1,17 @@
 """What a check finds in the journal and the rows beside it, and what a repair keeps."""
 
+import random
 import shutil
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from keepwhile.actors.host.settings import Settings
 from keepwhile.client import Refused
 from keepwhile.store.disk import Key
+from keepwhile.store.storage.sqlite import SqliteStorage
+from keepwhile.store.tools import repair as tool
 from keepwhile.testing import BrokerError
 from tests.harness.steps import (
     LeanBroker,
@@ -20,9 +24,12 @@ from tests.harness.steps import (
     topic,
 )
 from tests.harness.support import eventually
+from tests.store.rig import Rig
+from tests.system.format import sqlite_copy
 
 pytestmark = pytest.mark.long
 
+ROWS_DAMAGED_MAX = 30
 UNACKNOWLEDGED = [f"gap-{number}" for number in range(1, 200, 2)]
 
 
@@ -190,3 +197,28 @@ def test_a_queue_that_is_only_in_the_journal_outlives_its_node(folder):
     with LeanBroker(data_dir=folder) as broker, connect(broker) as client:
         name = "recovered-" + finding["where"].removeprefix("node ")
         assert [message.text for message in client.get_many(name, 9)] == ["journaled"]
+
+
+@pytest.mark.parametrize(
+    ("table", "key", "column"),
+    [
+        ("cells", "owner, key", "value"),
+        ("large_cells", "id", "value"),
+        ("entries", "topic, end", "checksum"),
+        ("journal", "id", "record"),
+    ],
+)
+def test_whichever_row_is_damaged_a_repair_leaves_topics_that_load(tmp_path, table, key, column):
+    with database(sqlite_copy(2, tmp_path / "sound")) as db:
+        rows = db.execute(f"SELECT {key} FROM {table} WHERE {column} IS NOT NULL").fetchall()
+    for number, row in enumerate(random.Random(1).sample(rows, min(len(rows), ROWS_DAMAGED_MAX))):
+        folder = sqlite_copy(2, tmp_path / str(number))
+        with database(folder) as db:
+            marks = ", ".join("?" * len(row))
+            db.execute(f"UPDATE {table} SET {column} = 7 WHERE ({key}) = ({marks})", row)
+        assert tool.repair(Settings(data_dir=str(folder)), lambda *_: None).repaired, row
+        assert findings(folder) == [], row
+        with closing(SqliteStorage.in_folder(folder)) as storage:
+            topics = Rig(storage).store.topics.by_id.values()
+            assert [each.open() and each.info.damage for each in topics] == [None] * len(topics)
+        shutil.rmtree(folder)
