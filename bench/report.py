@@ -124,12 +124,14 @@ def details_table(rows: Iterable[Row], results: Results) -> str:
 
 
 def conditions(shown: Iterable[Outcome], results: Results) -> str:
-    sides = [side for outcome in shown for side in outcome.sides]
-    latest = _latest_date(results)
-    exception = ", unless a line has another date" if any(s.date != latest for s in sides) else ""
-    machines = sorted({side.machine for side in sides})
-    brokers = sorted({side.broker for side in sides} - {""})
-    return (
-        f"Measured on {latest}{exception}. The machine: {'; '.join(machines)}.\n"
-        f"The brokers: {', '.join(brokers)}."
-    )
+    """When, where and with what the lines were measured: a sentence for each date and machine."""
+    brokers: dict[tuple[str, str], set[str]] = {}
+    for outcome in shown:
+        for side in outcome.sides:
+            brokers.setdefault((side.date, side.machine), set()).add(side.broker)
+    sentences = []
+    for (date, machine), names in sorted(brokers.items(), reverse=True):
+        is_latest = date == _latest_date(results)
+        when = f"Measured on {date}," if is_latest else f"Figures dated {date} were measured"
+        sentences.append(f"{when} on {machine}, with {', '.join(sorted(names - {''}))}.")
+    return "\n".join(sentences)

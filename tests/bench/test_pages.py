@@ -25,7 +25,7 @@ def written(tmp_path):
 
 def side(date, cpu_us=None, **figures):
     figures = {name: Figure(value, value, value) for name, value in figures.items()}
-    return SideResult(date, "a machine", 2, "Some 1.0", 3, figures, cpu_us or {})
+    return SideResult(date, f"the machine of {date}", 2, "Some 1.0", 3, figures, cpu_us or {})
 
 
 def test_the_pages_hold_the_recorded_figures(written):
@@ -57,5 +57,6 @@ def test_ratios_failures_and_older_figures_are_shown(written):
     assert f"| 100/s | RabbitMQ quorum | 200/s | 0.5x | {old} |" in page
     assert f"| 2 s | RabbitMQ | 8 s | 4x | {new}, the peer {old} |" in readme
     assert "| 200,000/s | RabbitMQ classic | 20,000/s | 10x |  |" in readme
+    assert f"Figures dated {old} were measured on the machine of {old}, with Some 1.0." in readme
     assert "1 MB, 8 in flight" not in readme
     assert chart.count(" · RabbitMQ") == 4
