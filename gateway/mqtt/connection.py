@@ -93,6 +93,7 @@ class MqttConnection(Engine):
             self.session.check_size(size)
 
     def _on_request(self, mqtt: MqttSession, kind: i64, cursor: Cursor) -> None:
+        """A request that is `run` may keep the cursor, as `parse` returns without moving it."""
         version = self._replies.version
         if kind == wire.PINGREQ:
             cursor.finish()
@@ -102,10 +103,9 @@ class MqttConnection(Engine):
             packets.read_ack_reason(cursor, version)
             mqtt.publishing.release(packet_id)
         elif kind == wire.SUBSCRIBE:
-            wanted = packets.read_subscribe(cursor, version, self._bridge)
-            self.run(mqtt.subscriptions.subscribe(*wanted))
+            self.run(mqtt.subscriptions.subscribe(cursor, self._bridge))
         elif kind == wire.UNSUBSCRIBE:
-            self.run(mqtt.subscriptions.unsubscribe(*packets.read_unsubscribe(cursor, version)))
+            self.run(mqtt.subscriptions.unsubscribe(cursor))
         else:
             self.run(self._disconnect(mqtt, *packets.read_disconnect(cursor, version)))
 

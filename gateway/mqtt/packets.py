@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 
 from keepwhile.gateway.mqtt import properties as p
 from keepwhile.gateway.mqtt.errors import ReasonCode, Violation, malformed, protocol_error
-from keepwhile.gateway.mqtt.names import check_name, is_shared
+from keepwhile.gateway.mqtt.names import check_filter, check_name, is_shared
 from keepwhile.gateway.mqtt.wire import V5, V31, V311, Cursor
 
 NEVER_EXPIRES: Final = 0xFFFFFFFF
@@ -115,36 +115,33 @@ def _check_connect(connect: Connect) -> None:
         raise Violation(ReasonCode.CLIENT_ID_NOT_VALID, text)
 
 
-def read_subscribe(cursor: Cursor, version: int, bridge: bool) -> tuple[int, list[Subscription]]:
+def read_filters_head(cursor: Cursor, version: int, allowed: set[int]) -> tuple[int, int]:
+    """The packet identifier, and the subscription identifier or 0, of SUBSCRIBE or UNSUBSCRIBE."""
     packet_id = cursor.packet_id()
-    given = p.read_properties(cursor, p.OF_SUBSCRIBE) if version == V5 else {}
-    wanted = []
-    while cursor.remaining():
-        topic_filter, options = cursor.text("a topic filter"), cursor.integer(1)
-        if options & (0xC0 if version == V5 else 0xFC):
-            raise malformed("reserved subscription options are set")
-        if options & QOS == 3 or options >> 4 == 3:
-            raise protocol_error("a subscription asks for QoS 3 or retain handling 3")
-        if options & NO_LOCAL and is_shared(topic_filter):
-            raise protocol_error("a shared subscription cannot have No Local")
-        if bridge and not is_shared(topic_filter):
-            options |= NO_LOCAL | RETAIN_AS_PUBLISHED
-        wanted.append(Subscription(topic_filter, options, given.get(p.SUBSCRIPTION_ID, 0)))
-    if not wanted:
-        raise protocol_error("SUBSCRIBE has no topic filter")
-    return packet_id, wanted
+    given = p.read_properties(cursor, allowed) if version == V5 else {}
+    if not cursor.remaining():
+        raise protocol_error("the packet has no topic filter")
+    return packet_id, given.get(p.SUBSCRIPTION_ID, 0)
 
 
-def read_unsubscribe(cursor: Cursor, version: int) -> tuple[int, list[str]]:
-    packet_id = cursor.packet_id()
-    if version == V5:
-        p.read_properties(cursor, p.OF_UNSUBSCRIBE)
-    filters = []
-    while cursor.remaining():
-        filters.append(cursor.text("a topic filter"))
-    if not filters:
-        raise protocol_error("UNSUBSCRIBE has no topic filter")
-    return packet_id, filters
+def read_filter(cursor: Cursor, version: int) -> str:
+    topic_filter = cursor.text("a topic filter")
+    if version != V5:
+        check_filter(topic_filter)  # Only MQTT 5 has a reason code for one bad filter.
+    return topic_filter
+
+
+def read_subscription(cursor: Cursor, version: int, identifier: int, bridge: bool) -> Subscription:
+    topic_filter, options = read_filter(cursor, version), cursor.integer(1)
+    if options & (0xC0 if version == V5 else 0xFC):
+        raise malformed("reserved subscription options are set")
+    if options & QOS == 3 or options >> 4 == 3:
+        raise protocol_error("a subscription asks for QoS 3 or retain handling 3")
+    if options & NO_LOCAL and is_shared(topic_filter):
+        raise protocol_error("a shared subscription cannot have No Local")
+    if bridge and not is_shared(topic_filter):
+        options |= NO_LOCAL | RETAIN_AS_PUBLISHED
+    return Subscription(topic_filter, options, identifier)
 
 
 def read_ack_reason(cursor: Cursor, version: int) -> int:

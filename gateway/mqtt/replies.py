@@ -21,6 +21,19 @@ _REJECTIONS_NAMED_MAX: Final = 100
 
 
 @final
+class FilterResults:
+    """A reason code for each filter of a packet, and the text of the first refusal."""
+
+    def __init__(self) -> None:
+        self.codes: list[int] = []
+        self.details: list[Properties] = []
+
+    def add_refusal(self, error: Refused) -> None:
+        self.codes.append(reason_code(error, errors.IN_ACK))
+        self.details = self.details or [{REASON_STRING: error.text}]
+
+
+@final
 class Replies:
     def __init__(self) -> None:
         self.version = 0  # It is unknown until CONNECT says.
@@ -67,19 +80,14 @@ class Replies:
         details.insert(1, {REASON_STRING: error.text})
         return self._fitted(first, packet_id.to_bytes(2) + bytes([reason]), self._wanted(details))
 
-    def filter_ack(self, first: int, packet_id: int, results: list[int | Refused]) -> bytes:
-        """A SUBACK or UNSUBACK, from a reason code or an error for each filter."""
-        head = packet_id.to_bytes(2)
-        if self.version != V5:
-            codes = bytes([0x80 if isinstance(r, Refused) else r for r in results])
-            return packet(first, head + codes if first == wire.SUBACK else head)
-        codes = bytes(
-            [reason_code(r, errors.IN_ACK) if isinstance(r, Refused) else r for r in results]
-        )
-        details: list[Properties] = [
-            {REASON_STRING: r.text} for r in results if isinstance(r, Refused)
-        ]
-        return self._fitted(first, head, self._wanted(details[:1]), codes)
+    def filter_ack(self, first: int, packet_id: int, results: FilterResults) -> bytes:
+        """A SUBACK or UNSUBACK."""
+        head, codes = packet_id.to_bytes(2), results.codes
+        if self.version == V5:
+            return self._fitted(first, head, self._wanted(results.details), bytes(codes))
+        if first == wire.SUBACK:
+            head += bytes([min(code, 0x80) for code in codes])  # MQTT 3 has one code for failure.
+        return packet(first, head)
 
     def _wanted(self, details: list[Properties]) -> list[Properties]:
         return details if self.wants_problems else []  # [MQTT-3.1.2-29]

@@ -1,7 +1,7 @@
 """Retained messages: sending them to new subscriptions, and removing those that have expired."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from itertools import islice
 from typing import Any
 
@@ -39,7 +39,7 @@ class RetainedSender:
         self._wanted: dict[str, tuple[Subscription, bytes | None]] = {}
         self._task: asyncio.Future[None] | None = None
 
-    async def begin(self, subscriptions: list[Subscription]) -> list[OutgoingPublish]:
+    async def begin(self, subscriptions: Iterable[Subscription]) -> list[OutgoingPublish]:
         """Returns the first part, which the caller must pass to `carry_on`."""
         self._wanted.update((each.filter, (each, None)) for each in subscriptions)
         if self._task is not None or self._consuming.has_retained():

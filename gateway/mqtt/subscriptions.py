@@ -11,15 +11,17 @@ from keepwhile.gateway.core.consumer import Consumer
 from keepwhile.gateway.core.message import TOPIC_EXCHANGE
 from keepwhile.gateway.core.output import Output
 from keepwhile.gateway.core.session import Session
-from keepwhile.gateway.mqtt import cells, queues, wire
+from keepwhile.gateway.mqtt import cells, packets, queues, wire
 from keepwhile.gateway.mqtt.consuming import Consuming
 from keepwhile.gateway.mqtt.errors import ReasonCode
 from keepwhile.gateway.mqtt.filters import Filters, Options
 from keepwhile.gateway.mqtt.names import check_filter, is_shared, without_share
 from keepwhile.gateway.mqtt.packets import QOS, RETAINED_IF_NEW, RETAINED_NEVER, Subscription
+from keepwhile.gateway.mqtt.properties import OF_SUBSCRIBE, OF_UNSUBSCRIBE
 from keepwhile.gateway.mqtt.queues import SessionQueue, binding_arguments
-from keepwhile.gateway.mqtt.replies import Replies
+from keepwhile.gateway.mqtt.replies import FilterResults, Replies
 from keepwhile.gateway.mqtt.retained import FIRST_READS, RetainedSender
+from keepwhile.gateway.mqtt.wire import Cursor
 
 SUBSCRIPTIONS_MAX = 10_000
 
@@ -67,13 +69,17 @@ class Subscriptions:
     def close(self) -> None:
         self._retained.close()
 
-    async def subscribe(self, packet_id: int, wanted: list[Subscription]) -> None:
-        self._check_syntax([each.filter for each in wanted])
+    async def subscribe(self, cursor: Cursor, bridge: bool) -> None:
+        """Reads and answers a SUBSCRIBE. A long one is taken in steps."""
+        version, results = self._replies.version, FilterResults()
+        packet_id, identifier = packets.read_filters_head(cursor, version, OF_SUBSCRIBE)
         self._consuming.pause()
-        results: list[int | Refused] = []
-        retained: list[Subscription] = []
-        for at in range(0, len(wanted), _FILTERS_PER_STEP):
-            results += await self._subscribe_some(wanted[at : at + _FILTERS_PER_STEP], retained)
+        retained: dict[str, Subscription] = {}
+        while cursor.remaining():
+            wanted: list[Subscription] = []
+            while cursor.remaining() and len(wanted) < _FILTERS_PER_STEP:
+                wanted.append(packets.read_subscription(cursor, version, identifier, bridge))
+            await self._subscribe_some(wanted, results, retained)
         self._filters.refresh()
         suback = self._replies.filter_ack(wire.SUBACK, packet_id, results)
         # What is published in answer to SUBACK must not come as a retained message as well. So
@@ -82,7 +88,7 @@ class Subscriptions:
         if at_once:
             self._output.write(suback)
         attached = self._session.spawn(self._consuming.attach())
-        first_part = await self._retained.begin(retained)
+        first_part = await self._retained.begin(retained.values())
         await attached
         if not at_once:
             self._output.write(suback)
@@ -90,11 +96,10 @@ class Subscriptions:
         self._consuming.resume()
 
     async def _subscribe_some(
-        self, wanted: list[Subscription], retained: list[Subscription]
-    ) -> list[int | Refused]:
-        """Returns each one's result, and adds to `retained` those that get retained messages."""
+        self, wanted: list[Subscription], results: FilterResults, retained: dict[str, Subscription]
+    ) -> None:
+        """Adds to `retained` those that are to get retained messages."""
         known = self._filters.subscriptions
-        results: list[int | Refused] = []
         replaced: dict[str, Subscription | None] = {}
         for subscription in wanted:
             earlier = known.get(subscription.filter)
@@ -106,16 +111,15 @@ class Subscriptions:
                     replaced.setdefault(subscription.filter, earlier)
                     unwanted = RETAINED_NEVER | (RETAINED_IF_NEW if earlier else 0)
                     if not subscription.options & unwanted:
-                        retained.append(subscription)
+                        retained[subscription.filter] = subscription
                 known[subscription.filter] = subscription
-                results.append(subscription.options & QOS)
+                results.codes.append(subscription.options & QOS)
             except Refused as error:
-                results.append(error)
+                results.add_refusal(error)
         if replaced and not self._queue.id:
             await self._queue.declare([known[topic_filter] for topic_filter in replaced])
         else:
             await _all_of([c for f, old in replaced.items() for c in self._bind(known[f], old)])
-        return results
 
     def _check_allowed(self, topic_filter: str) -> None:
         """This comes before any change, so that a refusal leaves no queue behind."""
@@ -178,31 +182,35 @@ class Subscriptions:
         self._consuming.shared[consumer] = Options([subscription])
         consumer.start()
 
-    async def unsubscribe(self, packet_id: int, filters: list[str]) -> None:
-        self._check_syntax(filters)
-        results: list[int | Refused] = []
-        for at in range(0, len(filters), _FILTERS_PER_STEP):
-            changes: list[asyncio.Future[Any]] = []
-            results += [self._remove(f, changes) for f in filters[at : at + _FILTERS_PER_STEP]]
-            await _all_of(changes)
+    async def unsubscribe(self, cursor: Cursor) -> None:
+        version, results = self._replies.version, FilterResults()
+        packet_id, _ = packets.read_filters_head(cursor, version, OF_UNSUBSCRIBE)
+        while cursor.remaining():
+            filters: list[str] = []
+            while cursor.remaining() and len(filters) < _FILTERS_PER_STEP:
+                filters.append(packets.read_filter(cursor, version))
+            await _all_of([change for each in filters for change in self._remove(each, results)])
         self._filters.refresh()
         self._output.write(self._replies.filter_ack(wire.UNSUBACK, packet_id, results))
         self._consuming.pump()
 
-    def _remove(self, topic_filter: str, changes: "list[asyncio.Future[Any]]") -> int | Refused:
+    def _remove(self, topic_filter: str, results: FilterResults) -> "list[asyncio.Future[Any]]":
         try:
             check_filter(topic_filter)
             old = self._filters.subscriptions.get(topic_filter)
             if old is None:
-                return ReasonCode.NO_SUBSCRIPTION_EXISTED
-            changes.append(self._leave(old) if is_shared(topic_filter) else self._unbind(old))
+                results.codes.append(ReasonCode.NO_SUBSCRIPTION_EXISTED)
+                return []
+            change = self._leave(old) if is_shared(topic_filter) else self._unbind(old)
         except Refused as error:
             if self._replies.version != wire.V5:
                 raise  # Its UNSUBACK cannot say that the subscription stays.
-            return error
+            results.add_refusal(error)
+            return []
         del self._filters.subscriptions[topic_filter]
         self._retained.forget(topic_filter)
-        return ReasonCode.SUCCESS
+        results.codes.append(ReasonCode.SUCCESS)
+        return [change]
 
     def _leave(self, old: Subscription) -> "asyncio.Future[Any]":
         consumer = self._members.pop(old.filter)
@@ -211,12 +219,6 @@ class Subscriptions:
         del self._consuming.shared[consumer]
         membership = Membership(self._queue.id, consumer.reader.topic)
         return self._session.ask(Delete(membership.path, "the client unsubscribed"))
-
-    def _check_syntax(self, filters: list[str]) -> None:
-        """MQTT 5 has a reason code for one bad filter. In MQTT 3 it ends the connection."""
-        if self._replies.version != wire.V5:
-            for topic_filter in filters:
-                check_filter(topic_filter)
 
 
 async def _all_of(changes: "list[asyncio.Future[Any]]") -> None:

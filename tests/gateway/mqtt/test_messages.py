@@ -221,3 +221,10 @@ def test_a_session_has_a_bounded_number_of_subscriptions(connect, topic):
         *(f"{topic}/{number}" for number in range(10_001)), options=RETAINED_NEVER
     )
     assert codes == [0] * 10_000 + [0x97]
+
+
+def test_a_packet_of_many_filters_is_answered_filter_by_filter(connect, topic):
+    client = connect()
+    filters = [f"{topic}/{number}" if number % 2 else "a#" for number in range(250)]
+    assert client.subscribe(*filters) == [0x8F, 1] * 125
+    assert client.unsubscribe(*filters, *filters) == [0x8F, 0] * 125 + [0x8F, 0x11] * 125
