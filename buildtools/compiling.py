@@ -27,14 +27,16 @@ _MYPY_OPTIONS = [
 
 
 class BuildOnAllCores(build_ext):
-    """setuptools compiles the files of one extension one after another."""
+    """Unless it is told otherwise, setuptools compiles one file after another."""
 
     def build_extensions(self) -> None:
+        cores = min(os.cpu_count() or 1, 8)
+        self.parallel = cores  # Beside the one library, each module has a small extension.
         compile_files = self.compiler.compile
 
         def compile_each(sources: list[str], **options: Any) -> list[str]:
             largest_first = sorted(sources, key=os.path.getsize, reverse=True)
-            with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            with ThreadPoolExecutor(cores) as pool:
                 return list(pool.map(lambda c: compile_files([c], **options)[0], largest_first))
 
         self.compiler.compile = compile_each
