@@ -329,6 +329,8 @@ class Peek(Command[list[StoredRun]]):
     subscription: str | None = None
     start: Start | None = None
     count: int = 10
+    after: int | None = None  # The last position of the page before.
+    with_bodies: bool = True
 
 
 class Describe(Command[list[TopicRow]]):

@@ -88,6 +88,20 @@ class DelayedMessage(Struct):
     batch: Batch
 
 
+class Hop(Struct):
+    """A binding on a message's way, or the step to an alternate exchange."""
+
+    source: str
+    type: str  # Of the source.
+    destination: str
+    destination_type: str  # "queue" or "exchange".
+    routing_key: str
+    arguments: dict[str, Any]
+    alternate: bool = False
+    matched: bool = True
+    why: str = ""  # It did not match.
+
+
 class Event(Struct):
     """Something that explains a missing message, queue or exchange."""
 

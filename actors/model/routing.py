@@ -115,6 +115,10 @@ class Router:
                     (reached if destination in sources else targets).append(destination)
         return tuple(targets)
 
+    def next_from(self, exchange_id: int, routes: list[bytes], headers: Headers) -> list[int]:
+        """Where one exchange passes a message on to, perhaps with repeats."""
+        return self._destinations(self._sources[exchange_id], routes, headers)
+
     def _destinations(self, source: _Source, routes: list[bytes], headers: Headers) -> list[int]:
         exchange = source.exchange
         found: list[int] = []

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 
 import click
 
-from keepwhile.cli.admin import output
+from keepwhile.cli.admin import output, paths
 from keepwhile.cli.admin.api import Api, Exit, Failure, Json
+from keepwhile.cli.admin.filters import filters
 from keepwhile.cli.admin.remote import Subject, duration_ms, named, pairs, remote, time_ms
 from keepwhile.cli.admin.routing import DEFAULT_EXCHANGE
 from keepwhile.cli.progress import progress_bar
@@ -78,6 +79,7 @@ def _bodies(body: str | None, lines: bool) -> Iterable[bytes]:
 @click.option("--ttl", "expiration", type=duration_ms, metavar="DURATION", help="Such as 30s.")
 @click.option("--delay", type=duration_ms, metavar="DURATION", help="For a delaying exchange.")
 @click.option("--transient", is_flag=True, help="Do not wait for the disk.")
+@click.option("--dry-run", is_flag=True, help="Only tell where it would go, and why.")
 def publish(
     api: Api,
     key: str,
@@ -87,6 +89,7 @@ def publish(
     headers: Json,
     delay: int | None,
     transient: bool,
+    dry_run: bool,
     **properties: str | int | None,
 ) -> None:
     """Publish BODY, or standard input, and wait for the confirm."""
@@ -96,6 +99,14 @@ def publish(
     sent = properties | {"headers": headers, "delivery_mode": 1 if transient else 2}
     message = {"routing_key": key, "payload_encoding": "base64", "properties": sent}
     nowhere = f"nothing is bound to '{exchange}' for '{key}'" if exchange else f"no queue '{key}'"
+    if dry_run:
+        answer = api.call(
+            "POST", api.at("exchanges", exchange or DEFAULT_EXCHANGE, "dry-run"), message
+        )
+        paths.print_dry_run(api, answer)
+        if not answer["routed"]:
+            raise Failure(Exit.REFUSED, f"unroutable: {nowhere}")
+        return
     published = 0
     with progress_bar("Publishing", lines and not sys.stdin.isatty()) as advance:
         for data in _bodies(body, lines):
@@ -166,10 +177,17 @@ def consume(
 @click.option("--position", type=click.IntRange(min=0), metavar="N", help="Start here.")
 @click.option("--time", "time_ms", type=time_ms, metavar="TIME", help="Or here.")
 @click.option("--bodies", is_flag=True, help="Print whole bodies instead of a table.")
-def peek(api: Api, topic: str, bodies: bool, **query: str | int | None) -> None:
+@filters
+def peek(api: Api, topic: str, count: int, bodies: bool, **query: str | int | None) -> None:
     """Show a topic's messages without consuming them."""
     truncate = _WHOLE if bodies or api.as_json else 4 * _PREVIEW_CHARACTERS
-    messages = api.get(api.at("topics", topic, "peek"), truncate=truncate, **query)
+    where, after = api.at("topics", topic, "browse"), None
+    messages: list[Json] = []
+    while len(messages) < count:
+        page = api.get(where, count=count - len(messages), truncate=truncate, after=after, **query)
+        messages += page["items"]
+        if (after := page["next"]) is None:
+            break
     if bodies and not api.as_json:
         for message in messages:
             _print_body(message)
@@ -187,13 +205,14 @@ def peek(api: Api, topic: str, bodies: bool, **query: str | int | None) -> None:
 @named("queue", "topics")
 @click.option("--count", "-n", type=_count, metavar="N", help="[default: all that are there now]")
 @click.option("--to", metavar="QUEUE", help="[default: the queue in which each died]")
-def replay(api: Api, queue: str, count: int | None, to: str | None) -> None:
+@filters
+def replay(api: Api, queue: str, **wanted: str | int | None) -> None:
     """Move a dead-letter queue's messages back, to be tried again.
 
     Exits with status 7 if any had to stay.
     """
     with progress_bar("Replaying"):
-        report = api.call("POST", api.at("queues", queue, "replay"), {"count": count, "to": to})
+        report = api.call("POST", api.at("queues", queue, "replay"), wanted)
     homes = ", ".join(f"{moved:,} to '{home}'" for home, moved in report["queues"].items())
     text = f"{output.counted(report['replayed'], 'message')} replayed{homes and f' ({homes})'}"
     output.done(api, f"{text}; {report['remaining']:,} left in '{queue}'", report)

@@ -14,6 +14,7 @@ from keepwhile.gateway.core.delivery import Delivery
 from keepwhile.gateway.core.outcomes import Failed, Rejected, Unroutable
 from keepwhile.gateway.core.publisher import Receipt
 from keepwhile.gateway.core.session import Session
+from keepwhile.gateway.http.filters import Sought
 from keepwhile.gateway.http.table import Json
 
 _FETCHED_AT_ONCE = 200
@@ -31,19 +32,24 @@ class Replay:
         if to is not None:
             session.topology.find_queue(to)
 
-    async def run(self, count: int | None) -> Json:
+    async def run(self, count: int | None, sought: Sought) -> Json:
         session, getter = self._session, self._getter
         # Only what is there now is replayed, or a message that dies at once would go round.
         ready = (await session.ask(Touch(getter.reader.topic)))[0]
-        left = min(ready, count or ready)
+        unseen, left = ready, count or ready
         try:
-            while left > 0 and not session.closed:
-                deliveries, _ = await session.get(getter, min(left, _FETCHED_AT_ONCE))
+            while min(unseen, left) > 0 and not session.closed:
+                wanted = min(unseen, unseen if sought else left, _FETCHED_AT_ONCE)
+                deliveries, _ = await session.get(getter, wanted)
                 if not deliveries:
                     break
-                left -= sum(len(delivery.messages) for delivery in deliveries)
                 # Each run is published at once, so that they keep their order and share a commit.
-                await asyncio.gather(*(sent for each in deliveries for sent in self._send(each)))
+                confirms = []
+                for delivery in deliveries:
+                    chosen = sought.among(delivery.messages)[:left]
+                    unseen, left = unseen - len(delivery.messages), left - len(chosen)
+                    confirms += self._send(delivery, chosen)
+                await asyncio.gather(*confirms)
         finally:
             getter.settle(0, 1 << 63, Outcome.UNSEEN)
         await session.sync()
@@ -55,29 +61,29 @@ class Replay:
             "kept": dict(self._kept),
         }
 
-    def _send(self, delivery: Delivery) -> list[asyncio.Future[None]]:
+    def _send(self, delivery: Delivery, chosen: list[int]) -> list[asyncio.Future[None]]:
         dead = delivery.messages
-        homes = [self._to or _died_in(dead, index) for index in range(len(dead))]
+        homes = {index: self._to or _died_in(dead, index) for index in chosen}
         confirms = []
-        for home, run in itertools.groupby(range(len(dead)), homes.__getitem__):
+        for home, run in itertools.groupby(chosen, homes.__getitem__):
             indexes = list(run)
             try:
                 if home:
-                    first = delivery.position + indexes[0]
-                    confirms.append(self._publish(_revived(dead.select(indexes)), home, first))
+                    positions = [delivery.position + index for index in indexes]
+                    confirms.append(self._publish(_revived(dead.select(indexes)), home, positions))
                 else:
                     self._kept["it was never dead-lettered"] += len(indexes)
             except Refused as error:
                 self._kept[error.text] += len(indexes)
         return confirms
 
-    def _publish(self, messages: Messages, home: str, first: int) -> asyncio.Future[None]:
+    def _publish(self, messages: Messages, home: str, positions: list[int]) -> asyncio.Future[None]:
         """A message leaves the dead-letter queue only once its own queue has confirmed it."""
         queue_id = self._session.topology.find_queue(home)[0]
         confirmed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         def settle(receipt: Receipt) -> None:
-            for index in range(len(messages)):
+            for index, position in enumerate(positions):
                 problem = receipt.problems.get(index)
                 if isinstance(problem, Rejected):
                     self._kept[problem.rejections[0].description] += 1
@@ -87,7 +93,7 @@ class Replay:
                     self._kept[f"queue '{home}' was deleted"] += 1
                 else:
                     self._replayed[home] += 1
-                    self._getter.settle(first + index, first + index + 1)
+                    self._getter.settle(position, position + 1)
             if not confirmed.done():
                 confirmed.set_result(None)
 

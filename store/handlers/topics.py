@@ -3,7 +3,7 @@
 from typing import Any
 
 from keepwhile.actors.link import commands
-from keepwhile.actors.link.commands import Effect, Start
+from keepwhile.actors.link.commands import Effect
 from keepwhile.actors.model.reports import StoredRun, TopicRow, TopicStats
 from keepwhile.actors.model.vocabulary import REPLICATOR_PREFIX, Code, Refused, TopicState
 from keepwhile.store.cascade import Cascade
@@ -78,7 +78,7 @@ class TopicCommands:
 
     def peek(self, peer: Peer, command: commands.Peek) -> list[StoredRun]:
         data = self._cascade.use(command.topic, Use.READ).open()
-        return browsing.peek(data, command.subscription, command.start or Start(), command.count)
+        return browsing.peek(data, command)
 
     # Changing.
 

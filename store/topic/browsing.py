@@ -1,6 +1,8 @@
 """What an operator does with a topic's messages: peek, skip, seek and purge."""
 
-from keepwhile.actors.link.commands import UNLIMITED, Start
+from msgspec.structs import replace
+
+from keepwhile.actors.link.commands import UNLIMITED, Peek, Start
 from keepwhile.actors.model.ranges import ENDLESS
 from keepwhile.actors.model.reports import StoredRun
 from keepwhile.actors.model.vocabulary import LANE_SHIFT, Outcome
@@ -14,16 +16,23 @@ _PEEK_BYTES_MAX = 16 * 1024 * 1024
 _PEEK_MESSAGES_MAX = 10_000
 
 
-def peek(data: TopicData, name: str | None, start: Start, count: int) -> list[StoredRun]:
+def peek(data: TopicData, wanted: Peek) -> list[StoredRun]:
     """A subscription's ready messages or, without one, the log's. None of them has expired."""
+    name, start = wanted.subscription, wanted.start or Start()
     log, cursor = data.log, None if name is None else data.subscription(name).cursor
     data.release_acknowledged()
     skipped = skipped_by(log, start, data.info.turn.now_ms, bool(cursor and cursor.compacted))
+    # Higher lanes are read first, so they lie before a position. Position 0 is the very start.
+    resumed = [start.value] if start.at == "position" and start.value else []
+    for position in resumed + ([] if wanted.after is None else [wanted.after + 1]):
+        lane = position >> LANE_SHIFT
+        skipped.add(lane << LANE_SHIFT, position)
+        skipped.add(min((lane + 1) << LANE_SHIFT, ENDLESS), ENDLESS)
     for first, end in cursor.taken.ranges() if cursor else ():
         skipped.add(first, end)
     gaps = (gap for lane in log.lanes for gap in skipped.gaps(lane << LANE_SHIFT, log.ends[lane]))
     found: list[StoredRun] = []
-    count, size = min(count, _PEEK_MESSAGES_MAX), 0
+    count, size = min(wanted.count, _PEEK_MESSAGES_MAX), 0
     for entry, first, end in (span for gap in gaps for span in (cursor or log).spans(*gap)):
         while first < end:
             if count <= 0 or size > _PEEK_BYTES_MAX:
@@ -31,9 +40,12 @@ def peek(data: TopicData, name: str | None, start: Start, count: int) -> list[St
             expired, stop = data.deadlines.split(entry, first, end, count)
             if not expired:
                 stop = min(stop, first + count)
-                found.append(StoredRun(first, entry.time_ms, entry.messages(first, stop).pack()))
+                messages = entry.messages(first, stop)
+                size += messages.weight()
+                if not wanted.with_bodies:
+                    messages = replace(messages, bodies=[b""] * len(messages))
+                found.append(StoredRun(first, entry.time_ms, messages.pack()))
                 count -= stop - first
-                size += found[-1].batch.weight
             first = stop
     return found
 

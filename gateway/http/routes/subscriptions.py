@@ -1,14 +1,12 @@
-"""A topic's subscriptions, and reading messages without consuming them."""
+"""A topic's subscriptions."""
 
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from keepwhile.actors.host.settings import MIB
 from keepwhile.actors.link import commands
 from keepwhile.actors.link.commands import UNLIMITED, Start
 from keepwhile.actors.model.vocabulary import Refused
-from keepwhile.gateway.http import bodies, pacing
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.routes.topics import T, in_use, stats_of
 from keepwhile.gateway.http.table import Answer, Json, bad_request, created, missing, route
@@ -44,32 +42,8 @@ class SkipBody(Struct, forbid_unknown_fields=True):
     count: Number | Literal["all"]
 
 
-class PeekQuery(Struct):
-    subscription: str | None = None
-    position: Number | None = None
-    time_ms: Number | None = None
-    count: Annotated[int, Meta(ge=1, le=1000)] = 10
-    truncate: Number = MIB
-
-
 class Force(Struct):
     force: bool = False
-
-
-@route("GET", T + "/peek")
-async def peek(context: Context, vhost: str, name: str, query: PeekQuery) -> list[Json]:
-    """Read a subscription's ready messages or, without one, the log. Changes nothing."""
-    topic_id = context.topic(vhost, name, "read")[0]
-    start = Place(query.position, query.time_ms).start()
-    runs = await context.core.ask(commands.Peek(topic_id, query.subscription, start, query.count))
-    rows = (
-        {"position": run.position + index, "time_ms": run.time_ms}
-        | bodies.to_json(messages, index, query.truncate)
-        for run in runs
-        for messages in [run.batch.unpack()]
-        for index in range(len(messages))
-    )
-    return [row async for part in pacing.slices(rows, 100) for row in part][: query.count]
 
 
 @route("GET", T + "/subscriptions")
@@ -124,12 +98,3 @@ async def skip(context: Context, vhost: str, name: str, subscription: str, body:
     topic_id = context.topic(vhost, name, "read")[0]
     count = UNLIMITED if body.count == "all" else body.count
     return {"skipped": await context.core.ask(commands.Skip(topic_id, subscription, count))}
-
-
-@route("GET", S + "/peek")
-async def peek_subscription(
-    context: Context, vhost: str, name: str, subscription: str, query: PeekQuery
-) -> list[Json]:
-    """Read a subscription's ready messages. Changes nothing."""
-    query.subscription = subscription
-    return await peek(context, vhost, name, query)
