@@ -26,6 +26,8 @@ _PARSE_SECONDS_MAX: Final = 0.004
 _SLICE_BYTES_MIN: Final = 4 * 1024
 _SLICE_BYTES_MAX: Final = 512 * 1024
 _WRITE_HIGH_WATER_BYTES: Final = 256 * 1024
+# The kernel takes its time to copy them, and small writes must not wait for hundreds of them.
+_LARGE_WRITES_BYTES_PER_TURN: Final = 4 * 1024 * 1024
 # A client that never reads its answers is no longer read either.
 _UNREAD_BYTES_MAX: Final = 32 * 1024 * 1024
 _UNREAD_PATIENCE_MS: Final = 2000
@@ -58,7 +60,13 @@ class Transports:
 
     def serve(self) -> None:
         due, self._due = self._due, []
+        written = 0
         for transport in due:
+            if transport.bytes_pending > _WRITE_HIGH_WATER_BYTES:
+                if written > _LARGE_WRITES_BYTES_PER_TURN:
+                    self.serve_soon(transport)
+                    continue
+                written += transport.bytes_pending
             try:
                 transport.serve()
             except Exception:
@@ -235,6 +243,10 @@ class Transport(asyncio.Protocol):
                 self._socket.pause_reading()
 
     # Once a turn.
+
+    @property
+    def bytes_pending(self) -> int:
+        return self._engine.output.bytes_pending
 
     def _wake(self) -> None:
         if not self._due:

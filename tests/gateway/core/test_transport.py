@@ -52,6 +52,20 @@ async def test_a_flood_is_parsed_a_share_at_a_time_while_others_are_served(gatew
 
 
 @with_gateway
+async def test_a_small_write_does_not_wait_for_many_large_ones(gateway):
+    class Verbose(Lines):
+        def _dump(self):
+            self.write(bytes(MIB))
+
+    large = [gateway.connect("login", "dump", engine=Verbose) for _ in range(30)]
+    bystander = gateway.connect("login", "ping")
+    await asyncio.sleep(0)
+    assert bystander.heard() == [b"pong"] and sum(len(each.writes) for each in large) <= 5
+    await gateway.settle()
+    assert all(each.writes == [bytes(MIB)] for each in large)
+
+
+@with_gateway
 async def test_a_frame_larger_than_a_share_is_parsed_whole(gateway):
     await gateway.declare("q")
     socket = gateway.connect("login", "consume q", f"publish q {'x' * 300_000}", "ping")
