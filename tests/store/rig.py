@@ -93,13 +93,17 @@ class FaultyStorage(SqliteStorage):
         if fault:
             raise fault
 
+    def execute(self, sql, *values):
+        self._db.execute(sql, values)
+
     def rows(self, table):
         return self._db.execute(f"SELECT * FROM {table}").fetchall()
 
     def dump(self):
         """All but the store's own cells, which follow its links."""
         cells = [row for row in self.rows("cells") if row[0]]
-        return self.rows("nodes"), cells, self.rows("entries"), self.rows("payloads")
+        journal = list(self.journal([0]))
+        return self.rows("nodes"), cells, self.rows("entries"), self.rows("payloads"), journal
 
 
 class Caller:

@@ -7,6 +7,7 @@ import pytest
 
 from keepwhile.actors.link import commands
 from keepwhile.actors.model import policy
+from keepwhile.actors.model.messages import Facts
 from keepwhile.actors.model.records import Parameter, Policy, Topic, Vhost
 from keepwhile.actors.model.vocabulary import Code, Refused
 from tests.store.rig import Rig
@@ -118,3 +119,12 @@ def test_a_compaction_threshold_keeps_nothing_in_a_queue_that_cannot_be_compacte
     rig.gateway.publish(topic, [b"a", b"b"])
     rig.gateway.ask(commands.Skip(topic, "default"))
     assert rig.gateway.stats(topic).stored == 0
+
+
+def test_a_producer_is_forgotten_on_time_without_the_job(rig, gateway):
+    topic = gateway.declare(producer_expiry_ms=2000)
+    facts = [Facts(producer="p", sequence=1)]
+    assert gateway.publish(topic, [b"m"], facts) is None
+    assert gateway.publish(topic, [b"m"], facts)[0].verdict is commands.Verdict.DUPLICATE
+    rig.advance(2000)
+    assert gateway.publish(topic, [b"m"], facts) is None
