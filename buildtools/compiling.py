@@ -61,6 +61,10 @@ def compile_marked_modules(package: str, work: Path, destination: Path) -> None:
     for extension in extensions:
         extension.include_dirs.append(f"build/{folder}")
         extension.extra_compile_args.append("-w")  # Else a newer compiler's warning is an error.
+        if sys.platform == "linux":
+            # Calls within the library, and into Python, then need no detour through the linker.
+            extension.extra_compile_args += ["-fno-semantic-interposition", "-fno-plt"]
+            extension.extra_link_args.append("-Wl,-Bsymbolic")
     setup(
         name=top,
         packages=[],

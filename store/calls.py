@@ -1,5 +1,7 @@
 """Relays a call from one process to others, and gathers their answers."""
 
+# Compiled by mypyc.
+
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -154,9 +154,10 @@ class Peers:
         self.end_consumers(consumers, Outcome.LINK_LOST)
 
     def forget_consumers(self, consumers: list[Consumer]) -> None:
-        for consumer in consumers:
-            for member in consumer.pool.members if consumer.pool else {}:
+        for pool in dict.fromkeys([consumer.pool for consumer in consumers]):
+            for member in pool.members if pool is not None else {}:
                 self._turn.schedule(Work.DISPATCH, member.topic_id)
+        for consumer in consumers:
             if peer := self.by_incarnation.get(consumer.gateway):
                 peer.consumers.remove(consumer)
 

@@ -1,15 +1,21 @@
 """Where a store's data lies among other stores': the seam behind which the cluster stands."""
 
+# Compiled by mypyc.
+
+from mypy_extensions import mypyc_attr
+
 from keepwhile.actors.cluster.map import BUNDLES
 from keepwhile.actors.link.frames import Delta
 from keepwhile.store.disk import STORE_OWNER, Disk, Key
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Placement:
     """This one is for a store that is alone with its storage, and so has everything."""
 
-    # How long gateways get to find a store that has just recovered, beyond their usual grace.
-    return_seconds = 0.0
+    def return_seconds(self) -> float:
+        """How long gateways get to find a store that has just recovered, beyond their grace."""
+        return 0.0
 
     def owns(self, node_id: int) -> bool:
         """Whether the node's cells and entries are this store's."""

@@ -1,5 +1,7 @@
 """The store's end of its links: one ZeroMQ ROUTER socket."""
 
+# Compiled by mypyc.
+
 import os
 import select
 import time

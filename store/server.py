@@ -4,6 +4,8 @@ Commits run on this thread too. Whatever arrives during one waits in the socket 
 the next turn, which is group commit without a hand-over between threads.
 """
 
+# Compiled by mypyc.
+
 import time
 from collections.abc import Callable
 

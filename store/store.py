@@ -3,14 +3,17 @@
 It has no socket, thread or timer of its own, and reaches storage through one interface.
 """
 
+# Compiled by mypyc.
+
 import logging
 import math
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import msgspec
+from mypy_extensions import mypyc_attr
 
 from keepwhile.actors.host.clock import Clock
 from keepwhile.actors.host.settings import Settings
@@ -50,10 +53,10 @@ from keepwhile.store.upkeep import Upkeep
 
 log = logging.getLogger(__name__)
 
-_PONG_SECONDS = frames.PING_SECONDS / 2
-_WATCH_SECONDS = 0.05
+_PONG_SECONDS: Final = frames.PING_SECONDS / 2
+_WATCH_SECONDS: Final = 0.05
 # Acknowledgements reach the disk within this time, if no other commit takes them along.
-_SAVE_SECONDS = 0.05
+_SAVE_SECONDS: Final = 0.05
 
 
 class Inheritance(NamedTuple):
@@ -66,6 +69,7 @@ class Inheritance(NamedTuple):
     damage: dict[int, Damaged]
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Store:
     """It wires the store's parts together, and runs their turns."""
 
@@ -110,7 +114,7 @@ class Store:
         cascade_kind, admission_kind = self.kinds()
         cascade = cascade_kind(turn, placement, metadata, topics, peers, delays, self._wills)
         self.cascade = cascade
-        patience = placement.return_seconds
+        patience = placement.return_seconds()
         self.admission = admission_kind(turn, settings, metadata, peers, cascade, patience)
         self._consuming = Consuming(turn, topics, peers, cascade)
         agendas, steps = Agendas(turn, topics), Steps(turn, topics, peers, cascade)

@@ -1,5 +1,7 @@
 """The connection under a gateway's or scheduler's link to a store."""
 
+# Compiled by mypyc.
+
 from collections.abc import Callable, Sequence
 
 import zmq

@@ -7,6 +7,8 @@ show that a slow link is alive. A long message travels as these messages:
     [empty][the sizes of its parts, in msgpack]    [piece]    [piece]    ...
 """
 
+# Compiled by mypyc.
+
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 

@@ -28,6 +28,7 @@ from keepwhile.gateway.core.replica import Replica
 
 _NOTES_PER_SECOND_MAX: Final = 200
 _BYTES_WORTH_A_FRAME: Final = 512 * 1024
+_RUNS_WORTH_A_FRAME: Final = 96
 
 
 class _Backlog:
@@ -111,7 +112,10 @@ class Appends:
 
     def flush_if_long(self) -> None:
         """Lets the store start on a busy turn's first messages while the rest are still parsed."""
-        if self._batch is not None and self._batch.weight >= _BYTES_WORTH_A_FRAME:
+        batch = self._batch
+        if batch is None:
+            return
+        if batch.weight >= _BYTES_WORTH_A_FRAME or len(batch.runs) >= _RUNS_WORTH_A_FRAME:
             for link in self._stores.links:
                 link.flush()
 

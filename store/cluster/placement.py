@@ -18,15 +18,15 @@ _CHANGES_KEPT = 50_000
 
 
 class ClusterPlacement(Placement):
-    # Gateways may be finding their way to a new database as well as to a new store.
-    return_seconds = 10.0
-
     def __init__(self, share: Share, membership: Membership) -> None:
         self.share = share
         self.membership = membership
         self.term = share.term
         self.condemned_here: set[int] = set()
         self._numbers = itertools.count()
+
+    def return_seconds(self) -> float:
+        return 10.0  # Gateways may be finding their way to a new database as well.
 
     def owns(self, node_id: int) -> bool:
         return bundle_of(node_id) in self.share.bundles

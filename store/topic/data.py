@@ -46,7 +46,7 @@ class TopicData:
         self.log = log
         self.deadlines = Deadlines(info, log)
         self.subscriptions: dict[str, Subscription] = {}  # The durable ones.
-        self.readers: list[Subscription] = []  # The private ones too.
+        self.readers: list[Subscription] = []  # Those, and then the private ones.
         self.producers: Producers | None = None
         self.compaction: Lookahead | None = None  # Of the one that is under way.
         self.uncompacted_bytes: int | None = None  # It is counted when first asked for.
@@ -166,7 +166,7 @@ class TopicData:
             pages = Pages(self.info.turn.disk, self.info.id, prefix)
         cursor = Cursor(self.log, state, pages, changes)
         subscription = Subscription(self.info, name, cursor, self.deadlines)
-        self.readers.append(subscription)
+        self.readers.insert(len(self.readers if name is None else self.subscriptions), subscription)
         if name is not None:
             self.subscriptions[name] = subscription
         return subscription
@@ -289,7 +289,7 @@ class TopicData:
             return
         if len(self.subscriptions) == 1 and self.info.policy.compaction_threshold_bytes is None:
             # A queue also lets go of what lies above a message that stays unacknowledged.
-            cursor = next(each.cursor for each in self.readers if each.name is not None)
+            cursor = self.readers[0].cursor
             if not cursor.compacted:
                 bounds = cursor.acknowledged.bounds if everything else cursor.newly_acknowledged
                 for at in range(0, len(bounds), 2):

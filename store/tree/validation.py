@@ -1,5 +1,7 @@
 """What makes a record valid, and a declaration equivalent to an earlier one."""
 
+# Compiled by mypyc.
+
 from typing import Any, get_args
 
 from msgspec.structs import replace

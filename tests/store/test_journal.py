@@ -190,7 +190,7 @@ def test_a_record_that_vanishes_stops_the_start(rig, gateway):
     for body in numbered(3):
         gateway.publish(topic, [body])
     rig.storage.execute("DELETE FROM journal WHERE number = ?", records(rig)[1].number)
-    with pytest.raises(Damaged, match="lacks the record before number 3"):
+    with pytest.raises(Damaged, match="record 2 of the journal is missing"):
         rig.crash()
 
 

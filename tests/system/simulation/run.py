@@ -18,7 +18,6 @@ from keepwhile.actors.model.vocabulary import Code, TopicState
 from keepwhile.gateway.core.core import Core
 from keepwhile.scheduler.scheduler import Scheduler
 from keepwhile.store.storage import OutcomeUnknown, WriteFailed
-from keepwhile.store.store import Store
 from tests.system.simulation.clients import FANOUT, PUBLISHED, QUEUES, Client
 from tests.system.simulation.ledger import Ledger
 from tests.system.simulation.world import Host, LoopClock, PowerCut, StoreServer, VirtualLoop
@@ -347,14 +346,8 @@ def simulate(seed, scenario=None):
         stack.enter_context(mock.patch.object(secrets, "token_bytes", names.randbytes))
         runner = stack.enter_context(asyncio.Runner(loop_factory=VirtualLoop))
         run = Run(seed, runner.get_loop(), scenario or Scenario())
-        recover = Store.recover
-
-        def recover_watched(store, first_start):
-            run.watch_jobs(store)
-            recover(store, first_start)
-
         run.watch_jobs(run.server.store)
-        stack.enter_context(mock.patch.object(Store, "recover", recover_watched))
+        run.server.on_recovered = run.watch_jobs
         stack.enter_context(mock.patch.object(logging.root, "handlers", [_Errors(run)]))
         try:
             runner.run(run.main())

@@ -135,6 +135,7 @@ class StoreServer:
         self.addresses = itertools.count(1)
         self.wires = {}
         self.recoveries = 0
+        self.on_recovered = lambda store: None
         self.failed_writes = 0
         self._inbox = []
         self._timer = None
@@ -150,7 +151,9 @@ class StoreServer:
         self.recoveries += 1
         self.failed_writes += heir is not None
         clock = LoopClock(self.loop)
-        return Store("store-0", self._settings, self.storage, clock, no_headers, heir)
+        store = Store("store-0", self._settings, self.storage, clock, no_headers, heir)
+        self.on_recovered(store)
+        return store
 
     def _start(self):
         self._keeper = Keeper(self.storage, self._build)
