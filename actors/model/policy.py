@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from keepwhile.actors.model import patterns
 from keepwhile.actors.model.nodes import Nodes
 from keepwhile.actors.model.records import DEFAULT_POLICY_PATH, Exchange, Parameter, Policy, Topic
 from keepwhile.actors.model.vocabulary import Code, Refused
@@ -201,14 +202,6 @@ def _overlay(values: dict[str, Any], layer: dict[str, Any], stream: bool) -> Non
         values["retention-bytes"] = layer.get("retention-bytes", values.pop("max-length-bytes"))
 
 
-def compile_pattern(pattern: str, what: str) -> re.Pattern[str]:
-    """Compiles an administrator's pattern. Other clients' text is never compiled."""
-    try:
-        return re.compile(pattern)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise Refused(Code.INVALID, f"invalid {what} '{pattern}': {error}") from None
-
-
 class Policies:
     """Works out effective policies. Call `refresh` after a policy or the defaults changed."""
 
@@ -221,10 +214,11 @@ class Policies:
         live = self._nodes.at(Parameter, *DEFAULT_POLICY_PATH)
         self._live_defaults: dict[str, Any] = live.value if live else {}
         self.defaults: dict[str, Any] = self._configured_defaults | self._live_defaults
-        self._by_vhost: dict[str, list[tuple[re.Pattern[str], Policy]]] = {}
+        self._by_vhost: dict[str, list[tuple[patterns.Pattern, Policy]]] = {}
         policies = [policy for _, policy in self._nodes.all(Policy)]
         for policy in sorted(policies, key=lambda policy: (-policy.priority, policy.name)):
-            self._by_vhost.setdefault(policy.vhost, []).append((re.compile(policy.pattern), policy))
+            pattern = patterns.stored(policy.pattern)
+            self._by_vhost.setdefault(policy.vhost, []).append((pattern, policy))
         # Topics mostly have equal policies, and 100,000 of them should share one object.
         self._shared: dict[str, TopicPolicy] = {}
 
@@ -232,7 +226,7 @@ class Policies:
         """The one pattern policy that applies."""
         kind = record.type if isinstance(record, Topic) else "exchange"
         for pattern, policy in self._by_vhost.get(record.vhost, ()):
-            if kind in APPLY_TO[policy.apply_to] and pattern.search(record.name):
+            if kind in APPLY_TO[policy.apply_to] and pattern.matches(record.name):
                 return policy
         return None
 

@@ -7,15 +7,20 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from keepwhile.actors.host.settings import Settings
-from keepwhile.actors.model import passwords
+from keepwhile.actors.model import passwords, patterns
+from keepwhile.actors.model.patterns import Pattern
 from keepwhile.actors.model.records import Permission, TopicPermission, User, Vhost
-from keepwhile.actors.model.vocabulary import Code, Refused
+from keepwhile.actors.model.vocabulary import MQTT_SESSION_PREFIX, MQTT_SHARED_PREFIX, Code, Refused
+from keepwhile.gateway.core.message import TOPIC_EXCHANGE
 from keepwhile.gateway.core.password_checks import PasswordChecks
 from keepwhile.gateway.core.replica import Replica
 
 Right = Literal["configure", "write", "read"]
 
 SASL_MECHANISMS = ("EXTERNAL", "PLAIN", "ANONYMOUS")
+
+_MQTT_QUEUES = (MQTT_SESSION_PREFIX, MQTT_SHARED_PREFIX)
+_ANY_KEY = (".*", "^.*", ".*$", "^.*$")
 
 # Checked against when the user is unknown, so that the time taken does not tell.
 _NOBODY = User("", "A" * 64, passwords.SCRYPT)
@@ -134,7 +139,7 @@ class Rights:
     def allows(self, right: Right, name: str) -> bool:
         permission = self._replica.at(Permission, "permission", self.user, self.vhost)
         pattern = getattr(permission, right) if permission else ""
-        return pattern == ".*" or bool(pattern and re.search(pattern, name))
+        return pattern == ".*" or bool(pattern and patterns.stored(pattern).matches(name))
 
     def check(self, right: Right, kind: str, name: str) -> None:
         name = name or ("amq.default" if kind == "exchange" else "")
@@ -144,8 +149,20 @@ class Rights:
                 f"{right} access to {kind} '{name}' in vhost '{self.vhost}' "
                 f"refused for user '{self.user}'",
             )
+        if right == "read" and kind == "queue" and name.startswith(_MQTT_QUEUES):
+            self._check_reads_every_topic(name)
 
-    def key_pattern(self, right: Literal["write", "read"], exchange: str) -> re.Pattern[str] | None:
+    def _check_reads_every_topic(self, queue: str) -> None:
+        """Any MQTT client's topics may be in these queues, and only MQTT sifts them."""
+        keys = None if self.client_id else self.key_pattern("read", TOPIC_EXCHANGE)
+        if keys is not None and keys.text not in _ANY_KEY:
+            raise Refused(
+                Code.ACCESS_REFUSED,
+                f"read access to queue '{queue}' in vhost '{self.vhost}' refused for user "
+                f"'{self.user}': with a topic permission on '{TOPIC_EXCHANGE}', only MQTT reads it",
+            )
+
+    def key_pattern(self, right: Literal["write", "read"], exchange: str) -> Pattern | None:
         """What routing keys must match on a topic exchange, or None if they may be anything."""
         path = ("topic_permission", self.user, self.vhost, exchange)
         permission = self._replica.at(TopicPermission, *path)
@@ -158,11 +175,11 @@ class Rights:
             lambda match: f"(?:{re.escape(names[match[1]])})",
             getattr(permission, right),
         )
-        return re.compile(pattern or "^$")
+        return patterns.stored(pattern or "^$")
 
     def check_key(self, right: Literal["write", "read"], exchange: str, key: str) -> None:
         pattern = self.key_pattern(right, exchange)
-        if pattern is not None and not pattern.search(key):
+        if pattern is not None and not pattern.matches(key):
             raise Refused(
                 Code.ACCESS_REFUSED,
                 f"{right} access to topic '{key}' in exchange '{exchange}' "

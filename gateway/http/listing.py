@@ -1,5 +1,7 @@
 """Filtering, sorting and paging, the same for every list. Only the page gets its details."""
 
+import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from operator import itemgetter
 from typing import Annotated, Any, TypeVar
@@ -7,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from keepwhile.actors.model.patterns import Pattern, TooCostly
 from keepwhile.gateway.http import pacing
 from keepwhile.gateway.http.table import Json, bad_request
 
@@ -14,6 +17,7 @@ T = TypeVar("T")
 Render = Callable[[list[T]], Awaitable[list[Json]]]
 
 _RENDERED_AT_ONCE = 250
+_SEARCH_SECONDS_AT_ONCE = 0.002
 
 
 class Listing(Struct):
@@ -39,8 +43,7 @@ async def listed(
     """
     total = len(items)
     if query.name:
-        matches = _name_filter(query)
-        items = await pacing.select(items, lambda item: matches(name_of(item)))
+        items = await _filtered(query, items, name_of)
     if query.sort == "name" and not by_name:
         items = await pacing.sort(items, name_of, query.sort_reverse)
     elif query.sort not in ("", "name"):
@@ -75,23 +78,24 @@ async def listed_rows(query: Listing, rows: list[Json], name_field: str = "name"
     return await listed(query, rows, itemgetter(name_field), each(dict))
 
 
-def _name_filter(query: Listing) -> Callable[[str], object]:
+async def _filtered(query: Listing, items: list[T], name_of: Callable[[T], str]) -> list[T]:
     if not query.use_regex:
         wanted = query.name.lower()
-        return lambda name: wanted in name.lower()
-    # RE2 never backtracks, so no pattern can make it hang.
-    import re2
-
-    options = re2.Options()
-    options.case_sensitive = options.log_errors = False
-    options.never_capture = True
-    options.max_mem = 1 << 19
-    try:
-        search = re2.compile(query.name.encode(), options).search
-    except re2.error as error:
-        problem = error.args[0].decode(errors="replace")
-        raise bad_request(f"'name' is not an RE2 regular expression: {problem}") from None
-    return lambda name: search(name.encode())
+        return await pacing.select(items, lambda item: wanted in name_of(item).lower())
+    pattern = Pattern(query.name, "regular expression", ignore_case=True)
+    found: list[T] = []
+    resumed = time.monotonic()
+    for item in items:
+        try:
+            if pattern.search(name_of(item)):
+                found.append(item)
+        except TooCostly:
+            raise bad_request("the regular expression in 'name' backtracks too much") from None
+        # One search may cost a thousand times as much as another, so slices go by time.
+        if time.monotonic() - resumed > _SEARCH_SECONDS_AT_ONCE:
+            await asyncio.sleep(0)
+            resumed = time.monotonic()
+    return found
 
 
 async def _sorted_by_field(

@@ -4,13 +4,13 @@
 
 import asyncio
 import hashlib
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Final, final
 
 from keepwhile.actors.model.matchers import MQTT_FILTER
 from keepwhile.actors.model.messages import split_route
+from keepwhile.actors.model.patterns import Pattern
 from keepwhile.actors.model.policy import TTL_MS_MAX
 from keepwhile.actors.model.records import Binding, CellWrite, Topic
 from keepwhile.actors.model.vocabulary import (
@@ -57,7 +57,7 @@ class SessionQueue:
         self._claim = ""
         self._access_version = -1
         self._may_read_exchange = False
-        self._readable_keys: re.Pattern[str] | None = None
+        self._readable_keys: Pattern | None = None
 
     def record(self) -> Topic | None:
         return self._session.topology.queue(self.name)
@@ -99,7 +99,7 @@ class SessionQueue:
         keys = self._readable_keys
         if keys is None or not self._may_read_exchange:
             return self._may_read_exchange
-        return bool(keys.search(split_route(route)[1].decode(errors="replace")))
+        return keys.matches(split_route(route)[1].decode(errors="replace"))
 
     def save(
         self,

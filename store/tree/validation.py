@@ -16,6 +16,7 @@ from keepwhile.actors.model.matchers import (
 )
 from keepwhile.actors.model.messages import pack
 from keepwhile.actors.model.nodes import Nodes
+from keepwhile.actors.model.patterns import Pattern
 from keepwhile.actors.model.records import Binding, Exchange, Record, Topic
 from keepwhile.actors.model.vocabulary import Code, QueueType, Refused, locked
 
@@ -57,10 +58,10 @@ def validated(record: Record, nodes: Nodes, amended: bool = False) -> Record:
                 raise _invalid(f"unknown hashing algorithm '{record.algorithm}'")
         case records.Permission() | records.TopicPermission():
             for right in ("configure", "write", "read"):
-                policy.compile_pattern(getattr(record, right, ""), f"{right} permission")
+                Pattern(getattr(record, right, ""), f"{right} permission")
         case records.Policy():
             check_name("policy", record.name)
-            policy.compile_pattern(record.pattern, "policy pattern")
+            Pattern(record.pattern, "policy pattern")
             policy.check_definition(record.definition)
             if record.apply_to not in policy.APPLY_TO:
                 raise _invalid(f"apply-to must be one of {', '.join(policy.APPLY_TO)}")

@@ -8,6 +8,7 @@ from typing import Any
 from keepwhile.actors.link.commands import Import, NamedBinding
 from keepwhile.actors.model import passwords, policy, records
 from keepwhile.actors.model.matchers import DELAYED, MATCHERS
+from keepwhile.actors.model.patterns import Pattern
 from keepwhile.actors.model.spelling import did_you_mean
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.core import Core
@@ -265,7 +266,7 @@ class Plan:
 
 
 def _patterns(entry: Any, *names: str) -> list[str]:
-    return [policy.compile_pattern(getattr(entry, name), name).pattern for name in names]
+    return [Pattern(getattr(entry, name), name).text for name in names]
 
 
 def _spelled(table: schema.Table, names: Iterable[str]) -> schema.Table:
