@@ -8,7 +8,6 @@ It has no socket, thread or timer of its own, and reaches storage through one in
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
@@ -26,12 +25,13 @@ from keepwhile.actors.model.vocabulary import Code, Refused, TopicState
 from keepwhile.store.admission import Admission
 from keepwhile.store.calls import Calls
 from keepwhile.store.cascade import Cascade
+from keepwhile.store.census import Census
 from keepwhile.store.disk import Disk, StoredTree
 from keepwhile.store.executor import Executor
 from keepwhile.store.forwarding.delays import Delays
 from keepwhile.store.forwarding.forwarder import Forwarder, ReadHeaders
 from keepwhile.store.forwarding.wills import Wills
-from keepwhile.store.handlers import Handlers
+from keepwhile.store.handlers import LATER, Handlers
 from keepwhile.store.handlers.broker import BrokerCommands
 from keepwhile.store.handlers.consuming import Consuming
 from keepwhile.store.handlers.publishing import Publishing
@@ -307,13 +307,19 @@ class Store:
         while self._release_what_is_due() <= self.turn.now_ms:
             pass
 
-    def _status(self, peer: Peer, command: commands.Status) -> StoreStatus:
+    def _status(self, peer: Peer, command: commands.Status) -> object:
+        census = self.topics.census()
+        if census.step():
+            return self._report(census)
+        answer = peer.answer_later()
+        census.on_done = lambda: answer(self._report(census))
+        self.upkeep.finish_later(census)
+        return LATER
+
+    def _report(self, census: Census) -> StoreStatus:
         topics, storage, tree = self.topics, self.disk.storage, self.metadata.tree
-        abnormal = Counter(topics.abnormal_states().values())
-        states = {state.value: abnormal[state] for state in TopicState}
-        states[TopicState.ACTIVE] = len(topics.by_id) - abnormal.total()
+        states = census.states
         states[TopicState.DELETING] = len(topics.to_reclaim)
-        ready, held, counts = topics.totals()
         return StoreStatus(
             name=self.name,
             now_ms=self.turn.now_ms,
@@ -323,9 +329,13 @@ class Store:
             alarms=self.alarms,
             peers=[(each.role, each.name) for each in self.peers.by_address.values()],
             states=states,
-            ready=ready,
-            unacknowledged=held,
-            counts=counts,
+            ready=census.ready,
+            ready_bytes=census.ready_bytes,
+            unacknowledged=census.held,
+            unacknowledged_bytes=census.held_bytes,
+            counts=census.tally.counts(),
+            topics_created=self.metadata.topics_created,
+            topics_deleted=self.metadata.topics_deleted,
             rejections=dict(self.turn.events.rejections),
             discards=dict(self.turn.events.discards),
             gauges={

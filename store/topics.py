@@ -10,12 +10,12 @@ from keepwhile.actors.model import records
 from keepwhile.actors.model.nodes import Nodes
 from keepwhile.actors.model.policy import Policies
 from keepwhile.actors.model.ranges import ENDLESS
-from keepwhile.actors.model.reports import Counts
 from keepwhile.actors.model.vocabulary import Code, Outcome, Refused, TopicState
+from keepwhile.store.census import Census
 from keepwhile.store.disk import STORE_OWNER
 from keepwhile.store.journal import Journal
 from keepwhile.store.storage import Damaged
-from keepwhile.store.topic import compaction, contents, describe
+from keepwhile.store.topic import compaction, contents
 from keepwhile.store.topic.consumer import Consumer
 from keepwhile.store.topic.entries import Memory
 from keepwhile.store.topic.info import Tally, TopicInfo
@@ -85,17 +85,8 @@ class Topics:
     def abnormal_states(self) -> dict[int, TopicState]:
         return {at: topic.info.state for at, topic in self.by_id.items() if not topic.info.active}
 
-    def totals(self) -> tuple[int, int, Counts]:
-        """The ready and the held messages of all topics, and what has ever passed through them."""
-        ready = held = 0
-        tally = Tally()
-        tally.add(self._tally_of_deleted)
-        for topic in self.by_id.values():
-            topic_ready, _, topic_held = describe.depth(topic)
-            ready += topic_ready
-            held += topic_held
-            tally.add(topic.info.tally)
-        return ready, held, tally.counts()
+    def census(self) -> Census:
+        return Census(list(self.by_id.values()), self._tally_of_deleted)
 
     # Across a failed write.
 

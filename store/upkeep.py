@@ -5,6 +5,7 @@
 from typing import Final
 
 from keepwhile.actors.model.vocabulary import TopicState
+from keepwhile.store.census import Census
 from keepwhile.store.forwarding.forwarder import Forwarder
 from keepwhile.store.journal import Journal
 from keepwhile.store.storage import Damaged
@@ -26,6 +27,7 @@ class Upkeep:
         self._journal = journal
         self._topics = topics
         self._forwarder = forwarder
+        self._censuses: list[Census] = []
         self._memory_target: int | None = None  # Set while memory is being freed.
         # After a failed write a trim would only fail too, and take the turn's other writes along.
         self.no_trim_before = 0.0
@@ -52,6 +54,8 @@ class Upkeep:
         if work is Work.TRIM:
             if not self._journal.trim():
                 self._turn.schedule(Work.TRIM, 0)
+        elif work is Work.COUNT:
+            self._count()
         elif work is Work.RECLAIM:
             self._topics.reclaim(node_id)
         elif topic := self._topics.get(node_id):  # Getting it is all that APPLY_POLICY needs.
@@ -68,6 +72,19 @@ class Upkeep:
                     self._reopen_if_due(topic)
             except Damaged as damage:
                 topic.info.fence_damaged(damage)
+
+    def finish_later(self, census: Census) -> None:
+        self._censuses.append(census)
+        self._turn.schedule(Work.COUNT, 0)
+
+    def _count(self) -> None:
+        if self._censuses and self._censuses[0].step():
+            census = self._censuses.pop(0)
+            on_done, census.on_done = census.on_done, None
+            if on_done is not None:
+                on_done()
+        if self._censuses:
+            self._turn.schedule(Work.COUNT, 0)
 
     def _dispatch(self, topic: Topic) -> None:
         if topic.info.state is TopicState.CLOSING:

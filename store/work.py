@@ -20,6 +20,7 @@ class Work(IntEnum):
     REOPEN = 6  # End a fence or a close whose time has come.
     APPLY_POLICY = 7
     RECLAIM = 8  # Delete the rows of a node that has gone.
+    COUNT = 9  # Go on with a census. It concerns no node.
 
 
 Item = tuple[Work, int]

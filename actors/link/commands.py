@@ -67,10 +67,11 @@ class NamedBinding(Struct, array_like=True):
 
 
 class Import(Change[None]):
-    """Puts all of these, in order, or none."""
+    """Puts all of these, in order, or none. A dry run only says whether it could."""
 
     records: list[Record]
     bindings: list[NamedBinding] = field(default_factory=list)
+    dry_run: bool = False
 
 
 class Deleted(Struct, array_like=True):

@@ -43,6 +43,7 @@ class TopicRow(Struct, gc=False):
     consumers: int
     idle_since_ms: int
     counts: Counts
+    unacknowledged_bytes: int = 0
 
 
 class SubscriptionStats(Struct):
@@ -130,6 +131,10 @@ class StoreStatus(Struct):
     rejections: dict[str, int]
     discards: dict[str, int]
     gauges: dict[str, Any]  # Commits, cache and disk use, and the like.
+    ready_bytes: int = 0
+    unacknowledged_bytes: int = 0
+    topics_created: int = 0
+    topics_deleted: int = 0
 
 
 SAMPLE_MESSAGES_MAX = 256

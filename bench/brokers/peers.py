@@ -10,10 +10,12 @@ from bench.generator.link import LOOPBACK
 
 class RabbitMQ(Broker):
     name = "RabbitMQ"
+    plugins = "rabbitmq_mqtt,rabbitmq_stomp"
+    more_settings = ""
 
     def start(self) -> None:
         server = find_program("rabbitmq-server", "rabbitmq", "rabbitmq-server=4.2.5")
-        (self.folder / "plugins").write_text("[rabbitmq_mqtt,rabbitmq_stomp].")
+        (self.folder / "plugins").write_text(f"[{self.plugins}].")
         (self.folder / "rabbitmq.conf").write_text(
             f"listeners.tcp.1 = {LOOPBACK}:{self.ports['amqp']}\n"
             f"mqtt.listeners.tcp.1 = {LOOPBACK}:{self.ports['mqtt']}\n"
@@ -22,6 +24,7 @@ class RabbitMQ(Broker):
             "mqtt.prefetch = 2000\n"
             "mqtt.mailbox_soft_limit = 0\n"
             "log.file.level = warning\n"
+            f"{self.more_settings}"
         )
         epmd_port = free_port()
         environment = {

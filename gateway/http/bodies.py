@@ -1,7 +1,7 @@
 """Messages as JSON, to and from the neutral form."""
 
 import base64
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -9,7 +9,7 @@ from keepwhile.actors.model.messages import Messages, make_route, split_route
 from keepwhile.actors.model.vocabulary import Encoding
 from keepwhile.gateway.core import encodings
 from keepwhile.gateway.core.message import Message, facts_of, storable
-from keepwhile.gateway.http.table import Json, bad_request
+from keepwhile.gateway.http.table import Json, LooseTable, bad_request
 
 _TEXT_PROPERTIES = (
     "message_id",
@@ -25,7 +25,7 @@ _SHORT_BYTES_MAX = 255
 
 
 class Properties(Struct, forbid_unknown_fields=True):
-    headers: dict[str, Any] | None = None
+    headers: LooseTable = None
     delivery_mode: Literal[1, 2] = 1
     priority: Annotated[int, Meta(ge=0, le=255)] | None = None
     expiration: int | None = None

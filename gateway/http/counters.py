@@ -32,15 +32,24 @@ def totals(ready: int, unacknowledged: int) -> dict[str, int]:
     }
 
 
-_UNUSED = counters()
-_UNUSED_STATS = _UNUSED | {f"{name}_details": {"rate": 0.0} for name in _UNUSED}
+def _at_rest(values: dict[str, int]) -> Json:
+    return values | {f"{name}_details": {"rate": 0.0} for name in values}
+
+
+_UNUSED_STATS = _at_rest(counters())
+_EMPTY = _at_rest(totals(0, 0))
 
 
 def activity(context: Context, row: TopicRow) -> Json:
     used = row.counts.published or row.counts.delivered or row.counts.acknowledged
     stats = context.rates.detailed(row.id, counters(row.counts)) if used else _UNUSED_STATS
-    return totals(row.ready, row.unacknowledged) | {
+    depth = totals(row.ready, row.unacknowledged)
+    changing = used or depth["messages"]
+    return {
+        **(context.rates.detailed((row.id, "depth"), depth, may_fall=True) if changing else _EMPTY),
+        "message_bytes": row.ready_bytes + row.unacknowledged_bytes,
         "message_bytes_ready": row.ready_bytes,
+        "message_bytes_unacknowledged": row.unacknowledged_bytes,
         "consumers": row.consumers,
         "message_stats": stats,
     }
@@ -62,6 +71,15 @@ def rendered(context: Context, row_of: Callable[[Context, Topic, TopicRow], Json
         return [row_of(context, *each) for each in await describe(context, page)]
 
     return render
+
+
+def _depth(_context: Context, topic: Topic, row: TopicRow) -> Json:
+    return totals(row.ready, row.unacknowledged) | {"name": topic.name, "consumers": row.consumers}
+
+
+def sort_keys(context: Context, field: str) -> Render[Topic] | None:
+    """The usual sorts need none of a row's other fields."""
+    return rendered(context, _depth) if field in (*totals(0, 0), "consumers") else None
 
 
 async def describe_one(context: Context, topic: Topic) -> TopicRow:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from operator import itemgetter
 from typing import Annotated, Any, TypeVar
 
@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from keepwhile.actors.model.patterns import Pattern, TooCostly
 from keepwhile.gateway.http import pacing
-from keepwhile.gateway.http.table import Json, bad_request
+from keepwhile.gateway.http.table import Json, Text, bad_request
 
 T = TypeVar("T")
 Render = Callable[[list[T]], Awaitable[list[Json]]]
@@ -36,10 +36,12 @@ async def listed(
     name_of: Callable[[T], str],
     render: Render[T],
     by_name: bool = False,
+    render_keys: Render[T] | None = None,
 ) -> Any:
     """Returns a plain list or, if the query names a page, RabbitMQ's envelope.
 
     `items` are in their usual order, and `by_name` says whether that is the order of their names.
+    `render_keys` is a cheaper `render`, whose rows have only the name and the field to sort by.
     """
     total = len(items)
     if query.name:
@@ -47,13 +49,14 @@ async def listed(
     if query.sort == "name" and not by_name:
         items = await pacing.sort(items, name_of, query.sort_reverse)
     elif query.sort not in ("", "name"):
-        items = await _sorted_by_field(query, items, name_of, render)
+        items = await _sorted_by_field(query, items, name_of, render_keys or render)
     elif query.sort_reverse:
         items = items[::-1]
     if query.page is None:
-        return await _encoded(query, items, render)
+        return await _whole(query, items, render)
     first = (query.page - 1) * query.page_size
-    page = await _encoded(query, items[first : first + query.page_size], render)
+    wanted = items[first : first + query.page_size]
+    page = [row async for rows in _rendered(query, wanted, render) for row in rows]
     return {
         "items": page,
         "item_count": len(page),
@@ -109,7 +112,10 @@ async def _sorted_by_field(
             rows = [by_name.get(name_of(item), {}) for item in part]
         keys = (_sort_key(_field(row, query.sort)) for row in rows)
         keyed += zip(keys, part, strict=True)
-    return [item for _, item in await pacing.sort(keyed, itemgetter(0), query.sort_reverse)]
+    keyed = await pacing.sort(keyed, itemgetter(0), query.sort_reverse)
+    ordered = await pacing.collect(map(itemgetter(1), keyed))
+    await pacing.release(keyed)
+    return ordered
 
 
 def _field(row: Any, dotted: str) -> Any:
@@ -124,13 +130,18 @@ def _sort_key(value: Any) -> tuple[int, Any]:
     return (1, value) if isinstance(value, int | float) else (2, str(value))
 
 
-async def _encoded(query: Listing, items: list[T], render: Render[T]) -> list[msgspec.Raw]:
+async def _rendered(query: Listing, items: list[T], render: Render[T]) -> AsyncIterator[list[Any]]:
     columns = [column.strip().split(".") for column in query.columns.split(",") if column]
-    encoded: list[msgspec.Raw] = []
     async for part in pacing.slices(items, _RENDERED_AT_ONCE):
-        for row in await render(part):
-            encoded.append(msgspec.Raw(msgspec.json.encode(_narrowed(row, columns))))
-    return encoded
+        yield [_narrowed(row, columns) for row in await render(part)]
+
+
+async def _whole(query: Listing, items: list[T], render: Render[T]) -> Text:
+    parts: list[bytes] = []
+    async for rows in _rendered(query, items, render):
+        if rows:
+            parts.append((b"," if parts else b"") + msgspec.json.encode(rows)[1:-1])
+    return Text("application/json", [b"[", *parts, b"]"])
 
 
 def _narrowed(value: Any, columns: list[list[str]]) -> Any:

@@ -116,4 +116,4 @@ def exposition(replica: Replica, seen: Survey, jobs: list[Json]) -> Text:
         *_of_stores(seen),
         *_of_jobs(jobs),
     ]
-    return Text(_CONTENT_TYPE, generate_latest(_Collected(families)))
+    return Text(_CONTENT_TYPE, [generate_latest(_Collected(families))])

@@ -31,3 +31,18 @@ async def select(items: Iterable[T], wanted: Callable[[T], object]) -> list[T]:
 async def sort(items: Iterable[T], key: Callable[[T], Any], reverse: bool = False) -> list[T]:
     runs = [sorted(part, key=key, reverse=reverse) async for part in slices(items, 4000)]
     return await collect(heapq.merge(*runs, key=key, reverse=reverse))
+
+
+async def one_at_a_time(items: list[T]) -> AsyncIterator[T]:
+    """Empties the list, so that each item is freed once it has been used."""
+    items.reverse()
+    while items:
+        yield items.pop()
+        await asyncio.sleep(0)
+
+
+async def release(items: list[Any]) -> None:
+    """Empties a list, since freeing all that it holds at once would be a long step too."""
+    while items:
+        del items[-4000:]
+        await asyncio.sleep(0)

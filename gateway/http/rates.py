@@ -7,7 +7,7 @@ from keepwhile.gateway.http.table import Json
 
 _WINDOW_SECONDS = 2.5
 _FORGET_SECONDS = 300
-_WATCHED_MAX = 20_000
+_WATCHED_MAX = 40_000
 
 _Reading = tuple[float, dict[str, int]]
 

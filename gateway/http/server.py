@@ -13,7 +13,7 @@ from aiohttp.typedefs import Handler
 from keepwhile.actors.model.vocabulary import Code, Refused, TopicState
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.listening import Stop, listen
-from keepwhile.gateway.http import guards, pages, routes, table, upgrade
+from keepwhile.gateway.http import guards, pacing, pages, routes, table, upgrade
 from keepwhile.gateway.http.accepting import HttpSocket, socket_of
 from keepwhile.gateway.http.context import NOBODY, Context, Shared
 from keepwhile.gateway.http.table import Answer, HttpError, Role, Route, Text
@@ -25,6 +25,7 @@ _server_log.disabled = True
 
 _IDLE_SECONDS = 75
 _RETRY_AFTER_SECONDS = 1
+_JOINED_BYTES_MAX = 1 << 20
 
 # As in RabbitMQ, a missing permission is 401 and a conflicting declaration 400.
 _ERRORS = {
@@ -159,7 +160,13 @@ def _worded(refusal: Refused) -> HttpError:
 def _response(answer: Answer) -> web.Response:
     response = web.Response(status=answer.status, headers=_HEADERS)
     if isinstance(answer.value, Text):
-        response.body = answer.value.data
+        parts = answer.value.parts
+        size = sum(map(len, parts))
+        if size <= _JOINED_BYTES_MAX:
+            response.body = b"".join(parts)
+        else:
+            response.body = pacing.one_at_a_time(parts)
+            response.headers["Content-Length"] = str(size)
         response.headers["Content-Type"] = answer.value.content_type
     elif answer.value is not None:
         response.body = msgspec.json.encode(answer.value)

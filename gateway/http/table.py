@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 from keepwhile.actors.host.settings import MIB
 
 Json = dict[str, Any]
+# Erlang's tools write an empty table as an empty list.
+LooseTable = dict[str, Any] | tuple[()] | None
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
 
@@ -30,8 +32,10 @@ class Answer(NamedTuple):
 
 
 class Text(NamedTuple):
+    """Its parts are sent one at a time, so that a large one is never copied whole."""
+
     content_type: str
-    data: bytes
+    parts: list[bytes]
 
 
 class HttpError(Exception):

@@ -34,6 +34,16 @@ def depth(topic: Topic) -> tuple[int, int, int]:
     return ready, ready_bytes, held
 
 
+def held_bytes(topic: Topic) -> int:
+    data = topic.data
+    total = 0
+    if data is not None:
+        for each in data.readers:
+            if not each.replicates:
+                total += each.held_bytes
+    return total
+
+
 def row(topic: Topic, store_name: str) -> TopicRow:
     info = topic.info
     ready, ready_bytes, held = depth(topic)
@@ -51,6 +61,7 @@ def row(topic: Topic, store_name: str) -> TopicRow:
         topic.attached_count(),
         max(info.used_ms, info.published_ms),
         info.tally.counts(),
+        held_bytes(topic),
     )
 
 

@@ -62,6 +62,8 @@ class Metadata:
         self._last_id: int = stored.last_id
         self.revision: int = stored.revision  # It rises with each change that gateways hear of.
         self.changes: deque[Change] = deque()
+        self.topics_created = 0
+        self.topics_deleted = 0
         self._puts: list[tuple[Node, Node | None]] = []  # Of this command, with what each replaced.
 
     # Putting.
@@ -100,6 +102,8 @@ class Metadata:
         except BaseException:
             self._undo_puts()
             raise
+        if command.dry_run:
+            self._undo_puts()
         self._keep_puts()
 
     def _import(self, record: Record) -> None:
@@ -165,6 +169,9 @@ class Metadata:
                 self.tree.put(old)
 
     def _keep_puts(self) -> None:
+        for node, old in self._puts:
+            if old is None and isinstance(node.record, Topic):
+                self.topics_created += 1
         puts, self._puts = [node for node, _ in self._puts], []
         for node in puts:
             self._disk.put_node(node)
@@ -194,6 +201,8 @@ class Metadata:
             self.tree.discard(removal.node)
             self.router.removed(removal.node)
             self._disk.delete_node(removal.node.id)
+            if isinstance(removal.node.record, Topic):
+                self.topics_deleted += 1
         self._changed([], removals)
         return removals
 

@@ -144,6 +144,8 @@ def check_equivalent(new: Topic | Exchange, current: Topic | Exchange) -> None:
         names = [
             name for name in new.arguments | current.arguments if name[2:] in policy.TOPIC_KEYS
         ]
+        if "x-consumer-timeout" in names:
+            names.remove("x-consumer-timeout")  # As in RabbitMQ, the first one stays in force.
         if new.owner is None:
             compared.insert(0, ("durable", new.durable, current.durable))
     else:

@@ -1,8 +1,10 @@
 """From the bytes that a person saved to typed entries, each with its place in the text."""
 
 import functools
+import itertools
 import json
 import re
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,6 +20,10 @@ _STRING_OR_WORD = re.compile(r'"(?:[^"\\]|\\.)*+"|\b(?:true|false|null)\b', re.I
 _TOKEN = re.compile(
     r'(?P<string>"(?:[^"\\]|\\.)*+")(?P<colon>\s*:)?|[{}]|(?P<constant>NaN|Infinity)'
 )
+# A key this close to a known one is taken for a slip, which would lose its value unnoticed.
+MISSPELLED = 0.75
+_IGNORED_MAX = 100
+_objects_read = itertools.count(1)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -45,6 +51,9 @@ class _Ambiguous(Exception):
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    # This runs in a thread, which would otherwise hold up each of the loop's turns by 5 ms.
+    if not next(_objects_read) % 200:
+        time.sleep(0)
     table = dict(pairs)
     if len(table) < len(pairs):
         raise _Ambiguous
@@ -180,16 +189,17 @@ def _type_of(shape: type) -> inspect.Type:
     return inspect.type_info(shape)
 
 
-def convert(entry: Any, shape: type) -> Any:
+def convert(entry: Any, shape: type, ignored: list[str]) -> Any:
+    """Adds the keys that it leaves out to `ignored`."""
     try:
-        return msgspec.convert(_tidied(entry, _type_of(shape)), shape, strict=False)
+        return msgspec.convert(_tidied(entry, _type_of(shape), ignored), shape, strict=False)
     except msgspec.ValidationError as error:
         problem, _, field = str(error).replace("`", "'").partition(" - at '$.")
         problem = problem[0].lower() + problem[1:]
         raise Mistake(f"'{field}: {problem}" if field else problem) from None
 
 
-def _tidied(value: Any, kind: inspect.Type) -> Any:
+def _tidied(value: Any, kind: inspect.Type, ignored: list[str]) -> Any:
     """Returns the value with its keys and its choices spelled as `kind` spells them."""
     if isinstance(kind, inspect.UnionType):
         choices = (each for each in kind.types if isinstance(each, inspect.LiteralType))
@@ -211,8 +221,14 @@ def _tidied(value: Any, kind: inspect.Type) -> Any:
     if not value.keys() <= fields.keys():
         names = dict(known_keys(value, fields))
         for key, name in names.items():
-            if name is None:
-                hint = did_you_mean(key, fields) or f"; the keys are {', '.join(fields)}"
+            if name is not None:
+                continue
+            hint = "" if key in ignored else did_you_mean(key, fields, MISSPELLED)
+            if hint or kind.forbid_unknown_fields:
+                hint = hint or f"; the keys are {', '.join(fields)}"
                 raise Mistake(f"unknown key '{key}'{hint}")
-        value = {names[key]: item for key, item in value.items()}
-    return {name: _tidied(item, fields[name]) for name, item in value.items() if item is not None}
+            if key not in ignored and len(ignored) < _IGNORED_MAX:
+                ignored.append(key)
+        value = {name: value[key] for key, name in names.items() if name is not None}
+    given = ((name, item) for name, item in value.items() if item is not None)
+    return {name: _tidied(item, fields[name], ignored) for name, item in given}

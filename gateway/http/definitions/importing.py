@@ -1,4 +1,4 @@
-"""Turns a document into one all-or-nothing command, or into a list of all that is wrong with it."""
+"""Turns a document into a plan to import, or into a list of all that is wrong with it."""
 
 import asyncio
 import itertools
@@ -15,7 +15,7 @@ from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.message import storable
 from keepwhile.gateway.core.replica import Replica
 from keepwhile.gateway.http import accounts, pacing, shapes
-from keepwhile.gateway.http.definitions import document, schema
+from keepwhile.gateway.http.definitions import applying, document, schema
 from keepwhile.gateway.http.definitions.document import Document, Mistake, Place
 
 _PROBLEMS_MAX = 100
@@ -70,19 +70,26 @@ class Plan:
         self._replica = replica
         self._source = source
         self._only_vhost = vhost
-        self._planned: dict[records.Path, records.Record] = {}
+        self.planned: dict[records.Path, records.Record] = {}
         self._left_out: set[records.Path] = set()
+        self._ignored: dict[str, list[str]] = {}  # Unknown keys, by section.
         self._place = Place("")
 
     async def read(self) -> None:
         top = self._source.top
-        sections = {}
+        sections, unknown = {}, []
         for key, name in document.known_keys(top, schema.TOP_KEYS):
             if name is None:
-                hint = did_you_mean(key, schema.TOP_KEYS)
-                self._note(self.mistakes, f"unknown section{hint}", Place(key))
+                unknown.append(key)
             elif top[key] is not None:
                 sections[name] = top[key]
+        # Without any section that we know, this is some other file.
+        foreign = sections.keys().isdisjoint(schema.SECTIONS)
+        for key in unknown[:_PROBLEMS_MAX]:
+            if (hint := did_you_mean(key, schema.TOP_KEYS, document.MISSPELLED)) or foreign:
+                self._note(self.mistakes, f"unknown section{hint}", Place(key))
+            else:
+                self._note(self.warnings, "this unknown section is ignored", Place(key))
         if sections.get("limits"):
             self._note(self.unsupported, "vhost limits are not supported", Place("limits"))
         if schema.DEFAULT_POLICY in sections:
@@ -92,17 +99,23 @@ class Plan:
             if not isinstance(entries, list):
                 self._note(self.mistakes, "expected a list: put [ ] around it", Place(section))
                 continue
-            async for part in pacing.slices(enumerate(entries), 200):
+            async for part in pacing.slices(enumerate(entries), 100):
                 for number, entry in part:
                     name = entry.get("name") if isinstance(entry, dict) else None
                     self._take(Place(section, number, str(name or "")[:255]), entry, shape)
                     if len(self.mistakes) >= _PROBLEMS_MAX:
                         return
+            await pacing.release(entries)
 
     def _take(self, place: Place, entry: Any, shape: type) -> None:
         self._place = place
+        ignored = self._ignored.setdefault(place.section, [])
+        known = len(ignored)
         try:
-            getattr(self, f"_{place.section}")(document.convert(entry, shape))
+            converted = document.convert(entry, shape, ignored)
+            for key in ignored[known:]:
+                self._note(self.warnings, f"the key '{key}' is ignored, here and in later entries")
+            getattr(self, f"_{place.section}")(converted)
         except Mistake as error:
             self._note(self.mistakes, str(error))
         except Unsupported as error:
@@ -120,7 +133,7 @@ class Plan:
     def _add(self, record: records.Record) -> None:
         if self._only_vhost is not None and not getattr(record, "vhost", ""):
             raise Mistake("this does not belong to one vhost: import it without naming a vhost")
-        if self._planned.setdefault(record.path, record) != record:
+        if self.planned.setdefault(record.path, record) != record:
             raise Mistake("an earlier entry has this name and other values; keep one of them")
         self.command.records.append(record)
 
@@ -131,8 +144,8 @@ class Plan:
         if path[0] == "exchange" and path[-1].startswith(_RABBITMQS_OWN):
             raise Unsupported(f"RabbitMQ's own exchange '{path[-1]}' is not supported")
         built_in = path[0] == "exchange" and path[-1] in _BUILT_IN
-        if path not in self._planned and path not in self._replica.by_path and not built_in:
-            nearby = itertools.islice(itertools.chain(self._planned, self._replica.by_path), 5000)
+        if path not in self.planned and path not in self._replica.by_path and not built_in:
+            nearby = itertools.islice(itertools.chain(self.planned, self._replica.by_path), 5000)
             names = [str(each[-1]) for each in nearby if each[:-1] == path[:-1]]
             hint = did_you_mean(path[-1], names[:_SUGGESTIONS_SEARCHED_MAX])
             raise Mistake(f"no {what} '{path[-1]}'{hint}")
@@ -299,10 +312,10 @@ async def plan(core: Core, data: bytes, vhost: str | None, skip_unsupported: boo
     return made
 
 
-async def apply(core: Core, command: Import) -> None:
+async def apply(core: Core, made: Plan) -> None:
     try:
-        await core.ask(command)
+        await applying.send(core, made.command, made.planned)
     except Refused as error:
-        if error.code is Code.UNAVAILABLE:
+        if error.code is Code.UNAVAILABLE or isinstance(error, applying.Interrupted):
             raise
         raise Rejected([error.text], []) from None

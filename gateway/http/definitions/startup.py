@@ -4,10 +4,10 @@ import logging
 from pathlib import Path
 
 from keepwhile.actors.host.settings import StartupError
-from keepwhile.actors.link.commands import Status
+from keepwhile.actors.link.commands import Put, Status
 from keepwhile.actors.model.records import Parameter
 from keepwhile.gateway.core.core import Core
-from keepwhile.gateway.http.definitions import importing
+from keepwhile.gateway.http.definitions import applying, importing
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +20,11 @@ async def import_at_start(core: Core) -> None:
     path = core.settings.definitions_file
     try:
         plan = await importing.plan(core, Path(path).expanduser().read_bytes(), None, False)
-        plan.command.records.append(done)
-        await importing.apply(core, plan.command)
+        await importing.apply(core, plan)
+        await core.ask(Put(done))
     except OSError as error:
         raise StartupError(f"{path}: cannot read the definitions: {error.strerror}") from None
-    except importing.Rejected as error:
+    except (importing.Rejected, applying.Interrupted) as error:
         raise StartupError(f"{path}: {error}") from None
     for warning in plan.warnings:
         log.warning("%s: %s", path, warning)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 from msgspec import Struct, msgpack
 
@@ -13,7 +13,7 @@ from keepwhile.gateway.core.message import storable
 from keepwhile.gateway.http import bodies, pacing, shapes
 from keepwhile.gateway.http.context import Context, exchange_name
 from keepwhile.gateway.http.listing import Listing, each, listed
-from keepwhile.gateway.http.table import Answer, Json, missing, route
+from keepwhile.gateway.http.table import Answer, Json, LooseTable, missing, route
 
 B = "/api/bindings/{vhost}/e/{source}/{kind}/{destination}"
 
@@ -27,7 +27,7 @@ class BindingListing(Listing):
 
 class BindingBody(Struct):
     routing_key: str = ""
-    arguments: dict[str, Any] | None = None
+    arguments: LooseTable = None
 
 
 def _properties_key(key: str, arguments: dict[str, Any]) -> str:
@@ -74,9 +74,9 @@ def _named(bindings: list[Binding], key: str) -> Binding:
     for binding in bindings:
         if key == _properties_key(binding.key, binding.arguments):
             return binding
-    # A client that did not escape the key a second time means the routing key itself.
+    # RabbitMQ's clients write a space as a plus, and some do not escape the key a second time.
     for binding in bindings:
-        if key == binding.key and not binding.arguments:
+        if key in (binding.key, quote_plus(binding.key)) and not binding.arguments:
             return binding
     raise missing(f"binding with the properties key '{key}'")
 

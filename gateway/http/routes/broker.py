@@ -2,7 +2,9 @@
 
 import platform
 from operator import attrgetter
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
 
 from keepwhile import __version__
 from keepwhile.actors.link.commands import Call, Status
@@ -21,6 +23,10 @@ _UPTIME_MS_MAX = (1 << 32) - 1
 _CHURN = ("channel_closed", "channel_created", "queue_created", "queue_declared", "queue_deleted")
 
 
+class NameBody(Struct):
+    name: Annotated[str, Meta(min_length=1, max_length=255)]
+
+
 def _cluster_name(context: Context) -> str:
     given = context.replica.at(Parameter, "parameter", "", shapes.GLOBAL, "cluster_name")
     return str(given.value) if given else context.core.settings.cluster_name
@@ -30,6 +36,19 @@ def _cluster_name(context: Context) -> str:
 async def get_cluster_name(context: Context) -> Json:
     """The global parameter `cluster_name`, or else the setting."""
     return {"name": _cluster_name(context)}
+
+
+@route("PUT", "/api/cluster-name", 204, role=Role.ADMINISTRATOR)
+async def put_cluster_name(context: Context, body: NameBody) -> None:
+    """Set the global parameter `cluster_name`."""
+    await context.put(Parameter("", shapes.GLOBAL, "cluster_name", body.name))
+
+
+@route("GET", "/api/deprecated-features", role=Role.MONITORING)
+@route("GET", "/api/deprecated-features/used", role=Role.MONITORING)
+async def list_deprecated_features(context: Context) -> list[Json]:
+    """Empty, since no feature is deprecated."""
+    return []
 
 
 @route("GET", "/api/overview")
@@ -57,10 +76,14 @@ async def overview(context: Context) -> Json:
         "cluster_name": _cluster_name(context),
         "node": core.name,
         "rates_mode": "basic",
+        "disable_stats": False,
+        "enable_queue_totals": False,
+        "default_queue_type": "classic",
         "statistics_db_event_queue": 0,
         "exchange_types": [{"name": name, "enabled": True} for name in (*MATCHERS, DELAYED)],
         "listeners": [
             {"node": node, "protocol": protocol, "ip_address": core.settings.host, "port": port}
+            | {"tls": protocol.endswith(("/ssl", "https"))}
             for node in sorted(seen.gateways)
             for protocol, port in listeners(core).items()
         ],
@@ -149,6 +172,15 @@ async def list_nodes(context: Context) -> list[Json]:
 async def get_node(context: Context, name: str) -> Json:
     """One process, in the shape of a RabbitMQ node."""
     return named(await list_nodes(context), name, "node")
+
+
+@route("GET", "/api/nodes/{name}/memory", role=Role.MONITORING)
+async def get_node_memory(context: Context, name: str) -> Json:
+    """One process's resident memory."""
+    node = await get_node(context, name)
+    if not node["running"]:
+        return {"memory": "not_available"}
+    return {"memory": {"strategy": "rss", "total": {"rss": node["mem_used"]}}}
 
 
 @route("GET", "/metrics", role=Role.MONITORING)

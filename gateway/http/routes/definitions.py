@@ -36,7 +36,7 @@ async def import_definitions(
         context.vhost(vhost)
     try:
         plan = await importing.plan(context.core, body, vhost, query.skip_unsupported)
-        await importing.apply(context.core, plan.command)
+        await importing.apply(context.core, plan)
     except importing.Rejected as error:
         more = {"mistakes": error.mistakes, "unsupported": error.unsupported}
         raise bad_request(str(error), **more) from None

@@ -16,17 +16,17 @@ from keepwhile.gateway.http import bodies, shapes
 from keepwhile.gateway.http.context import Context, exchange_name
 from keepwhile.gateway.http.listing import Listing, each, listed
 from keepwhile.gateway.http.removals import Deletion, remove
-from keepwhile.gateway.http.table import Answer, Json, bad_request, created, route
+from keepwhile.gateway.http.table import Answer, Json, LooseTable, bad_request, created, route
 
 X = "/api/exchanges/{vhost}/{name}"
 
 
 class ExchangeBody(Struct):
-    type: str
+    type: str = "direct"
     durable: bool = True
     auto_delete: bool = False
     internal: bool = False
-    arguments: dict[str, Any] | None = None
+    arguments: LooseTable = None
 
 
 class ExchangeDeletion(Deletion, rename={"if_unused": "if-unused"}):
@@ -79,7 +79,7 @@ async def put_exchange(context: Context, vhost: str, name: str, body: ExchangeBo
         durable=body.durable,
         auto_delete=body.auto_delete,
         internal=body.internal,
-        arguments=body.arguments,
+        arguments=body.arguments or None,
     )
     return created(is_new)
 

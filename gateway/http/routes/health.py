@@ -1,15 +1,18 @@
 """Health checks. Each answers 200 with `status` "ok", or 503 with "failed" and a reason."""
 
+import asyncio
+import re
 from typing import Any
 
 from keepwhile.actors.link.commands import Status
 from keepwhile.actors.model.vocabulary import TopicState
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.survey import listeners, survey
-from keepwhile.gateway.http.table import HttpError, Json, Role, route
+from keepwhile.gateway.http.table import HttpError, Json, Role, bad_request, route
 
 CHECKS = "/api/health/checks"
 
+_DAYS = {"days": 1, "weeks": 7, "months": 30, "years": 365}
 _ALIASES = {
     "amqp091": "amqp",
     "amqp10": "amqp",
@@ -45,10 +48,49 @@ async def ready(context: Context) -> Json:
 @route("GET", CHECKS + "/ready-to-serve-clients")
 @route("GET", CHECKS + "/virtual-hosts")
 @route("GET", CHECKS + "/node-is-quorum-critical")
+@route("GET", CHECKS + "/metadata-store/initialized")
+@route("GET", CHECKS + "/metadata-store/initialized/with-data")
+@route("GET", CHECKS + "/quorum-queues-without-elected-leaders/all-vhosts")
 async def check_store(context: Context) -> Json:
     """Whether every store answers."""
     await context.core.ask_all(Status())
     return await ready(context)
+
+
+@route("GET", "/api/aliveness-test/{vhost}")
+async def check_vhost(context: Context, vhost: str) -> Json:
+    """Whether the vhost exists, and every store answers."""
+    context.vhost(vhost)
+    return await check_store(context)
+
+
+@route("GET", CHECKS + "/below-node-connection-limit")
+async def check_connections(context: Context) -> Json:
+    """Whether every gateway has room for another connection."""
+    gateways = (await survey(context.core)).gateways.items()
+    full = [name for name, facts in gateways if facts["connections"] >= facts["connections_max"]]
+    return _verdict(f"no room for a connection on {', '.join(full)}" if full else "")
+
+
+@route("GET", CHECKS + "/certificate-expiration/{within}/{unit}")
+async def check_certificates(context: Context, within: str, unit: str) -> Json:
+    """Whether this gateway's certificates outlast so many days, weeks, months or years."""
+    if not re.fullmatch("[0-9]{1,6}", within) or unit.lower() not in _DAYS:
+        raise bad_request(f"expected a whole number, and one of {', '.join(_DAYS)}")
+    from keepwhile.gateway.http import certificates
+
+    try:
+        expiries = await asyncio.to_thread(certificates.expiries, context.core.settings)
+    except (OSError, ValueError) as error:
+        return _verdict(f"cannot read a certificate: {error}")
+    horizon_ms = context.core.clock.now_ms() + int(within) * _DAYS[unit.lower()] * 86_400_000
+    expired = [
+        {"node": context.core.name, "certfile": file, "certfile_expires_on": [when.isoformat()]}
+        for file, when in expiries.items()
+        if when.timestamp() * 1000 < horizon_ms
+    ]
+    problem = f"a certificate expires within {within} {unit}" if expired else ""
+    return _verdict(problem, expired=expired)
 
 
 @route("GET", CHECKS + "/alarms")

@@ -5,13 +5,22 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from keepwhile.actors.link.commands import AdvanceClock, Call, EnableFlag
-from keepwhile.actors.model.flags import FEATURE_FLAGS
+from keepwhile.actors.model.flags import FEATURE_FLAGS, FeatureFlag
 from keepwhile.actors.model.policy import TTL_MS_MAX
 from keepwhile.actors.model.records import Flag
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.table import Json, Role, bad_request, missing, named, route
 
 _RUN_SECONDS = 600
+# Applications look for these flags of RabbitMQ's before they use what each stands for.
+_RABBITMQS_FLAGS = {
+    "detailed_queues_endpoint": "The route /api/queues/detailed",
+    "implicit_default_bindings": "Every queue is bound to the default exchange",
+    "mqtt_v5": "MQTT 5",
+    "quorum_queue": "The queue type quorum",
+    "stream_queue": "The queue type stream",
+    "virtual_host_metadata": "A vhost's description and tags",
+}
 
 
 class Advance(Struct, forbid_unknown_fields=True):
@@ -47,15 +56,21 @@ async def list_feature_flags(context: Context) -> list[Json]:
         flag = context.replica.at(Flag, "flag", name)
         return "disabled" if flag is None else "enabled" if flag.enabled else "state_changing"
 
+    flags = [(flag, state(name)) for name, flag in FEATURE_FLAGS.items()]
+    if context.core.settings.identify_as_rabbitmq:
+        built_in = _RABBITMQS_FLAGS.items()
+        flags += ((FeatureFlag(name, text, "required"), "enabled") for name, text in built_in)
     return [
-        flag._asdict() | {"state": state(name), "doc_url": "", "provided_by": "keepwhile"}
-        for name, flag in FEATURE_FLAGS.items()
+        flag._asdict() | {"state": now, "doc_url": "", "provided_by": "keepwhile"}
+        for flag, now in flags
     ]
 
 
 @route("PUT", "/api/feature-flags/{name}/enable", 204, role=Role.ADMINISTRATOR, slow=True)
 async def enable_feature_flag(context: Context, name: str) -> None:
     """Enable a feature flag, for good. The answer comes once its migration is done."""
+    if name in _RABBITMQS_FLAGS and context.core.settings.identify_as_rabbitmq:
+        return
     if name not in FEATURE_FLAGS:
         raise bad_request(f"unsupported feature flag '{name}'; known: {', '.join(FEATURE_FLAGS)}")
     await context.core.ask(EnableFlag(name))

@@ -6,14 +6,15 @@ from typing import Any
 
 from msgspec import Struct
 
-from keepwhile.actors.model.records import Topic
+from keepwhile.actors.model.policy import FOREVER
+from keepwhile.actors.model.records import Topic, Vhost
 from keepwhile.actors.model.reports import TopicRow
 from keepwhile.actors.model.vocabulary import TopicState
 from keepwhile.gateway.http import counters, shapes
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.listing import Listing, listed
 from keepwhile.gateway.http.removals import Deletion, remove
-from keepwhile.gateway.http.table import Answer, Json, Role, created, route
+from keepwhile.gateway.http.table import Answer, Json, LooseTable, Role, created, route
 
 Q = "/api/queues/{vhost}/{name}"
 
@@ -23,7 +24,7 @@ _IDLE_MS = 5000
 class QueueBody(Struct):
     durable: bool = True
     auto_delete: bool = False
-    arguments: dict[str, Any] | None = None
+    arguments: LooseTable = None
 
 
 class QueueDeletion(Deletion, rename={"if_unused": "if-unused", "if_empty": "if-empty"}):
@@ -35,12 +36,18 @@ def _row(context: Context, topic: Topic, row: TopicRow) -> Json:
     policy = context.replica.policies.matching(topic)
     shown = shapes.queue(topic) | {
         "exclusive": topic.owner is not None,
+        "internal": False,
         "node": row.owner,
         "state": "running" if row.state is TopicState.ACTIVE else row.state.lower(),
         "policy": policy and policy.name,
         "effective_policy_definition": (policy.definition if policy else {}) | topic.policy,
         **counters.activity(context, row),
     }
+    if topic.type in ("quorum", "stream"):
+        shown |= {"leader": row.owner, "members": [row.owner], "online": [row.owner]}
+    if topic.type == "quorum":
+        limit = context.replica.policies.of(topic).delivery_limit
+        shown["delivery_limit"] = "unlimited" if limit == FOREVER else limit
     if row.idle_since_ms and context.core.clock.now_ms() - row.idle_since_ms > _IDLE_MS:
         since = datetime.fromtimestamp(row.idle_since_ms / 1000, UTC)
         shown["idle_since"] = since.isoformat(timespec="milliseconds")
@@ -52,8 +59,15 @@ def _row(context: Context, topic: Topic, row: TopicRow) -> Json:
 async def list_queues(context: Context, query: Listing, vhost: str | None = None) -> Any:
     """Queues, with their counts and rates."""
     topics = await context.catalogue.of(Topic, context.vhosts(vhost))
-    render = counters.rendered(context, _row)
-    return await listed(query, topics, attrgetter("name"), render, vhost is not None)
+    render, keys = counters.rendered(context, _row), counters.sort_keys(context, query.sort)
+    return await listed(query, topics, attrgetter("name"), render, vhost is not None, keys)
+
+
+@route("GET", "/api/queues/detailed")
+async def list_queues_in_detail(context: Context, query: Listing) -> Any:
+    """All queues or, if there is a vhost called `detailed`, that one's."""
+    vhost = context.replica.at(Vhost, "vhost", "detailed")
+    return await list_queues(context, query, vhost.name if vhost else None)
 
 
 @route("GET", Q)
@@ -73,7 +87,7 @@ async def get_queue(context: Context, vhost: str, name: str) -> Json:
 async def put_queue(context: Context, vhost: str, name: str, body: QueueBody) -> Answer:
     """Declare a queue."""
     info = await context.session(vhost).topology.declare_queue(
-        name, durable=body.durable, auto_delete=body.auto_delete, arguments=body.arguments
+        name, durable=body.durable, auto_delete=body.auto_delete, arguments=body.arguments or None
     )
     return created(info.created)
 

@@ -33,6 +33,10 @@ class UserBody(Struct):
         return self.password is None and unchanged
 
 
+class UsersBody(Struct):
+    users: list[str]
+
+
 class PermissionBody(Struct):
     configure: str
     write: str
@@ -80,6 +84,23 @@ async def list_users(context: Context, query: Listing) -> Any:
     """Users."""
     rows = [_row(user) for _, user in context.replica.all(User)]
     return await listed_rows(query, sorted(rows, key=itemgetter("name")))
+
+
+@route("GET", "/api/users/without-permissions", role=ADMIN)
+async def list_users_without_permissions(context: Context, query: Listing) -> Any:
+    """The users who may enter no vhost or, if a user has this name, that one."""
+    if namesake := context.replica.at(User, "user", "without-permissions"):
+        return _row(namesake)
+    admitted = {each.user for _, each in context.replica.all(Permission)}
+    rows = [_row(user) for _, user in context.replica.all(User) if user.name not in admitted]
+    return await listed_rows(query, sorted(rows, key=itemgetter("name")))
+
+
+@route("POST", "/api/users/bulk-delete", 204, role=ADMIN, slow=True)
+async def delete_users(context: Context, body: UsersBody) -> None:
+    """Delete those of these users who exist."""
+    for name in body.users:
+        await remove(context, ("user", name), False)
 
 
 @route("GET", "/api/users/{user}", role=ADMIN)
@@ -153,7 +174,10 @@ async def list_topic_permissions(
 ) -> Any:
     """Topic permissions."""
     rows = [shapes.topic_permission(each) for _, each in context.replica.all(TopicPermission)]
-    return _narrowed(context, rows, vhost, user)
+    rows = _narrowed(context, rows, vhost, user)
+    if not rows and vhost is not None and user is not None:
+        raise missing(f"topic permissions for user '{user}' in vhost '{vhost}'")
+    return rows
 
 
 @route("PUT", "/api/topic-permissions/{vhost}/{user}", 201, 204, role=ADMIN)

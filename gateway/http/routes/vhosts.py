@@ -18,6 +18,7 @@ class VhostBody(Struct):
     description: str | None = None
     tags: str | list[str] | None = None
     default_queue_type: Literal[QueueType, "undefined"] | None = None
+    defaultqueuetype: Literal[QueueType, "undefined"] | None = None  # RabbitMQ's older name.
     tracing: bool = False
 
 
@@ -44,7 +45,7 @@ async def put_vhost(context: Context, vhost: str, body: VhostBody) -> Answer:
         raise bad_request("tracing is not supported; see /api/why")
     old = context.replica.at(Vhost, "vhost", vhost)
     base = old or Vhost(vhost)
-    queue_type = body.default_queue_type
+    queue_type = body.default_queue_type or body.defaultqueuetype
     record = Vhost(
         vhost,
         base.description if body.description is None else body.description,

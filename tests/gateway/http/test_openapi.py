@@ -30,6 +30,8 @@ BODIES = {
     "PolicyBody": {"pattern": "q", "definition": {"max-length": 9}},
     "ClusterSettings": {"url": "tcp://127.0.0.1:1"},
     "ValueBody": {"value": 1},
+    "NameBody": {"name": "c"},
+    "UsersBody": {"users": ["nobody"]},
     "Advance": {"advance_seconds": 0},
 }
 # What `{name}` is, by the word that follows /api/.
@@ -83,6 +85,7 @@ class World:
         values = {"vhost": "v", "user": "u", "exchange": "x", "source": "x", "destination": "q"}
         values |= {"kind": "q", "properties_key": "k", "subscription": "s", "protocols": "amqp"}
         values |= {"name": NAMES.get(subject, "q"), "port": api.broker.http_port}
+        values |= {"within": 1, "unit": "days"}
         if "{subscription}" in template:
             api.put("/api/topics/v/q/subscriptions/s")
         if "{id}" in template:

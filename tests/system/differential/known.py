@@ -1,0 +1,2 @@
+ABSENT_FIELDS = set()
+STATUSES = {}
