@@ -112,12 +112,18 @@ connections.add_command(delete_command("connection", "close"))
 
 @connections.command("list")
 @remote
-def list_connections(api: Api) -> None:
+@click.option("--client", metavar="TEXT", help="Only those with this in their client id or name.")
+@click.option("--of-user", metavar="NAME", help="Only those of this user.")
+@click.option("--protocol", metavar="TEXT", help="Only those of a protocol, such as mqtt.")
+def list_connections(
+    api: Api, client: str | None, of_user: str | None, protocol: str | None
+) -> None:
     """List the connections to the vhost."""
     columns: output.Columns = {
         **{field.upper(): field for field in ("name", "protocol", "user", "state")},
         "SINCE": lambda row: output.when(row["connected_at"]),
-        "CLIENT": "user_provided_name",
+        "CLIENT": "client",
     }
-    rows = api.get(api.at("vhosts", "connections"))
-    output.listing(api, rows, columns, f"no connections to vhost '{api.vhost}'")
+    rows = api.get(api.at("vhosts", "connections"), client=client, user=of_user, protocol=protocol)
+    such = "such " if client or of_user or protocol else ""
+    output.listing(api, rows, columns, f"no {such}connections to vhost '{api.vhost}'")

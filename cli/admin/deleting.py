@@ -35,6 +35,10 @@ def _delete(api: Api, kind: str, name: str, dry_run: bool, force: bool = False) 
             output.table(removals, {"KIND": "kind", "NAME": "name", "WHY": "why"})
         if unlisted := preview["count"] - len(removals):
             output.say(f"... and {unlisted:,} more")
+        if affected := preview.get("affected"):
+            columns = ("kind", "name", "messages", "consumers", "effect")
+            output.say("It also affects:")
+            output.table(affected, {column.upper(): column for column in columns})
         things = output.counted(preview["count"], "thing")
         messages = output.counted(preview["messages"], "message")
         output.say(f"This would remove {things}, with {messages}. Nothing was changed.")

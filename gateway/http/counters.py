@@ -12,6 +12,7 @@ from keepwhile.gateway.http.table import Json
 
 _FIRST_RATE_SECONDS = 0.1
 _BUSY_MS = 1000
+_IDLE_MS = 5000
 
 
 def counters(*counts: Counts) -> dict[str, int]:
@@ -43,6 +44,10 @@ _EMPTY = _at_rest(totals(0, 0))
 def activity(context: Context, row: TopicRow) -> Json:
     used = row.counts.published or row.counts.delivered or row.counts.acknowledged
     stats = context.rates.detailed(row.id, counters(row.counts)) if used else _UNUSED_STATS
+    is_draining = row.consumers and (row.ready or row.unacknowledged)
+    if used and not is_draining and context.core.clock.now_ms() - row.idle_since_ms > _IDLE_MS:
+        # An average since the last reading would show traffic that ended long ago.
+        stats = _at_rest(counters(row.counts))
     depth = totals(row.ready, row.unacknowledged)
     changing = used or depth["messages"]
     return {

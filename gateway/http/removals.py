@@ -8,6 +8,7 @@ from keepwhile.actors.link.commands import Condemn, Delete, ListDelayed
 from keepwhile.actors.model import records
 from keepwhile.actors.model.matchers import DELAYED
 from keepwhile.gateway.http import pacing
+from keepwhile.gateway.http.affected import affected_by
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.table import Answer, Json
 
@@ -34,7 +35,9 @@ async def remove(
         return Answer(204)
     rows = await pacing.collect(_row(context, each) for each in deleted.removals[:_LISTED_MAX])
     messages = deleted.messages + await _messages_elsewhere(context, deleted.removals)
-    return Answer(200, {"count": deleted.count, "messages": messages, "removals": rows})
+    preview = {"count": deleted.count, "messages": messages, "removals": rows}
+    affected = await affected_by(context, deleted.removals)
+    return Answer(200, preview | {"affected": affected[:_LISTED_MAX]})
 
 
 async def _messages_elsewhere(context: Context, removals: list[records.Removal]) -> int:

@@ -1,12 +1,15 @@
 // The HTTP API. The login lasts as long as the browser's tab.
 
+import * as json from "./json.js";
+import { reworded } from "./problems.js";
+
 const LOGIN = "keepwhile-login";
 
 export class ApiError extends Error {
   constructor(status, answer) {
-    super(answer?.reason ?? `The broker answered with status ${status}.`);
+    super(reworded(answer?.reason ?? `The broker answered with status ${status}.`));
     this.status = status;
-    this.code = answer?.error;
+    this.answer = answer ?? {};
   }
 }
 
@@ -21,6 +24,8 @@ export const session = {
   forget: () => sessionStorage.removeItem(LOGIN),
   end() {
     session.forget();
+    // The address names what this user looked at, which is not for the next one.
+    history.replaceState(null, "", location.pathname);
     location.reload();
   },
 };
@@ -38,11 +43,12 @@ function address(names, parameters) {
   return `api/${names.map(encodeURIComponent).join("/")}${search(parameters)}`;
 }
 
-export async function send(method, names, body, parameters = {}) {
+/** A file is sent as it is, and any other body as JSON. */
+async function request(method, names, body, parameters = {}) {
   const target = address(names, parameters);
   const response = await fetch(target, {
     method,
-    body: body && JSON.stringify(body),
+    body: body instanceof Blob ? body : body && json.stringify(body),
     headers: {
       Authorization: `Basic ${sessionStorage.getItem(LOGIN)}`,
       "Content-Type": "application/json",
@@ -52,13 +58,35 @@ export async function send(method, names, body, parameters = {}) {
     throw new ApiError(0, { reason: "The broker does not answer." });
   });
   const isJson = response.headers.get("Content-Type")?.startsWith("application/json");
-  const answer = isJson ? await response.json() : null;
-  if (response.ok) return answer;
+  const answer = isJson ? json.parse(await response.text()) : null;
+  if (response.ok) return { status: response.status, answer };
   if (answer?.error === "not_authorized" && session.user) session.end();
   throw new ApiError(response.status, answer);
 }
 
+export const send = async (...what) => (await request(...what)).answer;
 export const get = (names, parameters) => send("GET", names, undefined, parameters);
+
+/** Null if there is no such thing. */
+export async function find(names, parameters) {
+  try {
+    return await get(names, parameters);
+  } catch (error) {
+    if (error.status === 404) return null;
+    throw error;
+  }
+}
+
+/** Refuses a name that is taken, whose owner a plain PUT would accept or overwrite. */
+export async function create(kind, names, body) {
+  const name = names.at(-1);
+  if (name !== name.trim()) throw new Error("A name must not begin or end with a space.");
+  const present = await find(names);
+  if (present || (await request("PUT", names, body)).status !== 201) {
+    const owner = present?.type ? `${kind} of type ${present.type}` : kind;
+    throw new Error(`The name ${name} is taken by another ${owner}. Nothing was created.`);
+  }
+}
 
 /** The default exchange's name is empty, which a path cannot carry. */
 export const exchangeName = (name) => name || "amq.default";

@@ -1,8 +1,9 @@
 // The bindings that lead to a topic, or from an exchange.
 
 import { exchangeName, send } from "./api.js";
-import { ask, field, input, jsonInput, jsonObject } from "./dialogs.js";
+import { ask, askToRemove, field, input, jsonInput, jsonObject } from "./dialogs.js";
 import { h } from "./dom.js";
+import * as format from "./format.js";
 import { actions, button, card, chips, nameLink, pagedList, select } from "./widgets.js";
 
 const between = (view, source, kind, destination) => [
@@ -33,22 +34,24 @@ function bind(view, known) {
   });
 }
 
-function unbind(view, { source, destination, destination_type: kind, properties_key: key }) {
-  ask(view, {
-    title: "Remove this binding?",
-    verb: "Unbind",
-    danger: true,
-    fields: h("p", {}, `From ${source} to ${destination}.`),
-    async submit() {
-      await send("DELETE", [...between(view, source, kind, destination), key]);
-      return "Unbound.";
-    },
-  });
+function unbind(view, row) {
+  const { source, destination, destination_type: kind } = row;
+  const conditions = [`the key "${row.routing_key}"`, ...format.pairs(row.arguments)].join(", ");
+  askToRemove(
+    view,
+    `the binding from ${source} to ${kind} ${destination}`,
+    [...between(view, source, kind, destination), row.properties_key],
+    `It has ${conditions}. Messages stop taking this way.`,
+  );
 }
+
+const keyOf = (row) =>
+  JSON.stringify([row.source, row.destination_type, row.destination, row.properties_key]);
 
 /** `known` is the `source` or the `destination` that they all share. */
 export function bindingsCard(view, names, known) {
   const link = (page, name) => nameLink(view.link(page, { name }), name);
+  const mayBind = view.may(known.source ? "read" : "write") && known.source !== "amq.default";
   const otherEnd = known.source
     ? {
         title: "To",
@@ -59,12 +62,11 @@ export function bindingsCard(view, names, known) {
   const columns = [
     otherEnd,
     { title: "Key", cell: (row) => [h("code", {}, row.routing_key), chips(row.arguments)] },
-    { title: "", cell: (row) => row.source && actions(button("Unbind", () => unbind(view, row))) },
+    {
+      title: "",
+      cell: (row) => mayBind && row.source && actions(button("Unbind", () => unbind(view, row))),
+    },
   ];
-  const list = pagedList(view, names, columns, "Nothing is bound.");
-  return card(
-    "Bindings",
-    list.element,
-    button("Bind", () => bind(view, known)),
-  );
+  const list = pagedList(view, names, columns, "Nothing is bound.", {}, keyOf);
+  return card("Bindings", list.element, mayBind && button("Bind", () => bind(view, known)));
 }

@@ -26,23 +26,57 @@ export function svg(tag, attributes, ...children) {
   return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
-/** Gives `parent` these children, changing only what differs, so focus and selection survive. */
+// Whether the user's latest act was to move the pointer.
+let pointing = false;
+for (const type of ["pointermove", "click", "keydown"]) {
+  addEventListener(type, () => (pointing = type === "pointermove"), true);
+}
+
+const identity = (node) => `${node.nodeName} ${node.dataset?.key}`;
+
+const isAimedAt = (parent) =>
+  pointing && parent.nodeName === "TBODY" && parent.querySelector("td:hover button");
+
+/**
+ * Gives `parent` these children, changing only what differs, so focus and selection survive.
+ * An element with a `data-key` stands for one subject, and never turns into another's.
+ */
 export function patch(parent, ...children) {
   const wanted = present(children).map((child) =>
     child instanceof Node ? child : new Text(child),
   );
-  const existing = [...parent.childNodes];
-  wanted.forEach((node, index) => {
-    const old = existing[index];
-    if (!old) parent.append(node);
-    else if (old.nodeName !== node.nodeName) old.replaceWith(node);
-    else if (!(old instanceof Text)) morph(old, node);
-    else if (old.data !== node.data) old.data = node.data;
+  if (isAimedAt(parent)) return holdStill(parent, wanted);
+  const spare = Map.groupBy(parent.childNodes, identity);
+  const nodes = wanted.map((node) => {
+    const old = spare.get(identity(node))?.shift();
+    if (old) morph(old, node);
+    return old ?? node;
   });
-  for (const surplus of existing.slice(wanted.length)) surplus.remove();
+  for (const surplus of [...spare.values()].flat()) surplus.remove();
+  return nodes.forEach((node, index) => {
+    const there = parent.childNodes[index] ?? null;
+    if (there !== node) parent.insertBefore(node, there);
+  });
+}
+
+/** No row moves under a pointer that is on a button. One that has gone stays, disabled. */
+function holdStill(body, wanted) {
+  const latest = new Map(wanted.map((row) => [identity(row), row]));
+  for (const row of body.children) {
+    if (latest.has(identity(row))) {
+      morph(row, latest.get(identity(row)));
+    } else {
+      row.classList.add("gone");
+      for (const button of row.querySelectorAll("button")) button.disabled = true;
+    }
+  }
 }
 
 function morph(old, node) {
+  if (old instanceof Text) {
+    if (old.data !== node.data) old.data = node.data;
+    return;
+  }
   for (const { name } of [...old.attributes]) {
     if (!node.hasAttribute(name) && name !== "open") old.removeAttribute(name);
   }

@@ -3,6 +3,8 @@
 import { get, session } from "./api.js";
 import { field, form, input, submitButton } from "./dialogs.js";
 import { h, patch, svg } from "./dom.js";
+import * as format from "./format.js";
+import * as json from "./json.js";
 import { connections } from "./pages/connections.js";
 import { delayed } from "./pages/delayed.js";
 import { exchange, exchanges } from "./pages/exchanges.js";
@@ -15,7 +17,7 @@ import { topics } from "./pages/topics.js";
 import { why } from "./pages/why.js";
 import { pulse } from "./pulse.js";
 import { View } from "./view.js";
-import { actions, button, select } from "./widgets.js";
+import { actions, button, notice, select } from "./widgets.js";
 
 const THEME = "keepwhile-theme";
 const PAGES = new Map(
@@ -30,7 +32,12 @@ const PAGES = new Map(
       label: "Routing",
       icon: "M2 10h16M6 10c4 0 3-6 7-6h5M6 10c4 0 3 6 7 6h5",
     },
-    publish: { draw: publish, label: "Publish", icon: "M17 3 3 9l6 2 2 6zM17 3l-8 8" },
+    publish: {
+      draw: publish,
+      label: "Publish",
+      right: "write",
+      icon: "M17 3 3 9l6 2 2 6zM17 3l-8 8",
+    },
     delayed: { draw: delayed, label: "Delayed", icon: "M10 3a7 7 0 1 0 .01 0M10 6v4l3 2" },
     why: { draw: why, label: "Rejections", icon: "M10 3 2 17h16zM10 9v3M10 14.5v.1" },
     connections: {
@@ -41,7 +48,7 @@ const PAGES = new Map(
     jobs: {
       draw: jobs,
       label: "Jobs",
-      tag: "monitoring",
+      tags: ["monitoring"],
       icon: "M16.5 7A7 7 0 1 0 17 11M17 3v4h-4",
     },
   }),
@@ -71,13 +78,16 @@ function showLogin(problem) {
   );
 }
 
+const isAllowed = (view, { tags, right }) =>
+  (!tags || tags.some(session.has)) && (!right || view.mayAny(right));
+
 function menu(view) {
   const current = PAGES.get(view.page).under ?? view.page;
-  const offered = [...PAGES].filter(([, { label, tag }]) => label && (!tag || session.has(tag)));
+  const offered = [...PAGES].filter(([, page]) => page.label && isAllowed(view, page));
   return offered.map(([name, { label, icon }]) =>
     h(
       "a",
-      { href: view.link(name), "aria-current": name === current && "page" },
+      { href: view.link(name), "data-key": name, "aria-current": name === current && "page" },
       svg("svg", { viewBox: "0 0 20 20", "aria-hidden": "true" }, svg("path", { d: icon })),
       label,
     ),
@@ -87,7 +97,7 @@ function menu(view) {
 function showFrame(vhosts) {
   const [links, chooser, alarms, content] = [h("nav"), h("div"), h("div"), h("div.page")];
   let view;
-  const route = () => {
+  const route = async () => {
     const [, name, query] = location.hash.match(/^#\/([a-z]*)\??(.*)$/) ?? [];
     const page = PAGES.has(name) ? name : "overview";
     const vhost = view?.vhost ?? (vhosts.includes("/") ? "/" : (vhosts[0] ?? "/"));
@@ -99,9 +109,18 @@ function showFrame(vhosts) {
     const onchange = ({ target }) => view.go(under ?? page, { vhost: target.value });
     const choice = select({ onchange }, [...new Set([...vhosts, view.vhost])], view.vhost);
     document.title = `${label ?? view.parameters.name} · Keepwhile`;
-    patch(links, menu(view));
     chooser.replaceChildren(field("Virtual host", choice));
-    content.replaceChildren(view.problems, ...draw(view).filter(Boolean));
+    content.replaceChildren();
+    const visit = view;
+    const problem = await visit.loadRights().catch((error) => error.message);
+    if (visit !== view) return;
+    patch(links, menu(view));
+    const parts = isAllowed(view, PAGES.get(page))
+      ? draw(view)
+      : [notice("warn", "Your permissions do not reach this page.")];
+    content.replaceChildren(
+      ...[problem && notice("bad", problem), view.problems, ...parts].filter(Boolean),
+    );
     pulse.listener?.();
     scrollTo(0, 0);
   };
@@ -110,6 +129,7 @@ function showFrame(vhosts) {
     "div.account",
     {},
     h("span.name", { title: "You" }, session.user.name),
+    h("small", {}, `Times are in ${format.ZONE}.`),
     actions(button("Theme", switchTheme), button("Log out", session.end)),
   );
   app.replaceChildren(
@@ -155,5 +175,6 @@ async function enter() {
 
 if (localStorage.getItem(THEME))
   document.documentElement.dataset.theme = localStorage.getItem(THEME);
-if (session.remembered()) enter().catch((error) => showLogin(error.message));
+if (!json.isSupported) patch(app, notice("bad", "This browser is too old to read 64-bit numbers."));
+else if (session.remembered()) enter().catch((error) => showLogin(error.message));
 else showLogin();

@@ -1,8 +1,9 @@
-// What an operator can do to a topic and to its subscriptions.
+// What an operator can do to a topic.
 
 import { get, send, session } from "./api.js";
 import {
   act,
+  affectedTable,
   ask,
   askToDelete,
   checkbox,
@@ -10,24 +11,17 @@ import {
   input,
   jsonInput,
   jsonObject,
+  jsonText,
   toast,
+  wholeInput,
+  wholeNumber,
 } from "./dialogs.js";
 import { h } from "./dom.js";
 import * as format from "./format.js";
+import { filterOf } from "./messages.js";
 import { actions, button } from "./widgets.js";
 
-const placeField = () =>
-  field(
-    "Position",
-    input("place", { value: "first", required: true }),
-    "A number, first, last, next, or a time such as 2030-01-31 09:30.",
-  );
-
-function place(text) {
-  if (/^[0-9]+$/.test(text)) return { position: Number(text) };
-  if (/^[0-9]{4}-/.test(text) && Date.parse(text)) return { time_ms: Date.parse(text) };
-  return { position: text };
-}
+const REPLICATOR_PREFIX = "replicator:";
 
 export class Operations {
   constructor(view, name) {
@@ -39,28 +33,32 @@ export class Operations {
 
   onTopic(row) {
     const isQueue = ["classic", "quorum"].includes(row.type);
+    const { view } = this;
+    const admin = session.has("administrator");
+    // Only an administrator may touch another connection's exclusive queue.
+    const may = (right) => view.may(right) && (admin || !row.exclusive);
+    const operates = admin || may("configure");
+    const publish = h("a.button", { href: view.link("publish", { key: this.name }) }, "Publish");
     const whileActive = [
-      h("a.button", { href: this.view.link("publish", { key: this.name }) }, "Publish"),
-      isQueue && button("Replay", () => this.replay()),
-      isQueue ? button("Purge", () => this.purge()) : button("Compact", () => this.compact()),
-      button("Unload", () => this.unload()),
-      session.has("administrator") && button("Transfer", () => this.transfer()),
-      button("Fence", () => this.fence()),
+      view.mayAny("write") && publish,
+      isQueue && may("read") && view.mayAny("write") && button("Replay", () => this.replay()),
+      isQueue && may("read") && button("Purge", () => this.purge()),
+      !isQueue && operates && button("Compact", () => this.compact()),
+      operates && button("Unload", () => this.unload()),
+      admin && button("Transfer", () => this.transfer()),
+      operates && button("Fence", () => this.fence()),
     ];
     return actions(
       row.state === "ACTIVE" && whileActive,
-      row.state === "FENCED" && button("Unfence", () => this.unfence(), "primary"),
-      button("Delete", () => this.delete(), "wary"),
+      row.state === "FENCED" && operates && button("Unfence", () => this.unfence(), "primary"),
+      may("configure") && button("Delete", () => this.delete(), "wary"),
     );
   }
 
-  onSubscription(name) {
-    const names = [...this.topic, "subscriptions", name];
-    return actions(
-      button("Seek", () => this.seek(name, names)),
-      button("Skip", () => this.skip(name, names)),
-      button("Remove", () => this.unsubscribe(name, names), "wary"),
-    );
+  policyButton() {
+    const may =
+      session.has("administrator") || (session.has("policymaker") && this.view.may("configure"));
+    return may && button("Edit policy", () => this.editPolicy());
   }
 
   #ask(verb, subject, explanation, fields, submit, danger) {
@@ -132,23 +130,26 @@ export class Operations {
     );
   }
 
-  purge() {
-    this.#ask(
-      "Purge",
-      this.name,
-      "All its ready messages are discarded for good.",
-      null,
-      async () => {
-        await send("DELETE", [...this.queue, "contents"]);
-        return "Purged.";
-      },
-      true,
-    );
+  async purge() {
+    const stats = await get([...this.topic, "stats"]).catch((error) => toast(error.message, "bad"));
+    if (!stats) return;
+    const affected = stats.subscriptions
+      .filter(({ name, durable }) => durable && !name.startsWith(REPLICATOR_PREFIX))
+      .map(({ name, ready, consumers }) => {
+        return { kind: "subscription", name, messages: ready, consumers, effect: "loses them" };
+      });
+    const ready = format.counted(stats.messages_ready, "ready message");
+    const text = `This discards ${ready} for good. Those that consumers hold stay.`;
+    const submit = () =>
+      send("DELETE", [...this.queue, "contents"]).then(() => `Purged ${this.name}.`);
+    this.#ask("Purge", this.name, text, affectedTable(affected), submit, true);
   }
 
   replay() {
+    const filter = filterOf(this.view.parameters);
     const fields = [
-      field("How many", input("count", { type: "number", min: 1, placeholder: "all" })),
+      format.pairs(filter).map((pair) => h("p", {}, `Only those with ${pair}, as in the list.`)),
+      field("How many", wholeInput("count", { placeholder: "all" })),
       field("To queue", input("to", { placeholder: "the one in which each died" })),
     ];
     this.#ask(
@@ -157,7 +158,8 @@ export class Operations {
       "Dead letters go back, to be tried again.",
       fields,
       async ({ count, to }) => {
-        const body = { count: Number(count) || null, to: to || null };
+        const most = count ? wholeNumber(count, "The count") : null;
+        const body = { ...filter, count: most, to: to || null };
         const { replayed, kept } = await send("POST", [...this.queue, "replay"], body);
         for (const [why, many] of Object.entries(kept))
           toast(`${format.count(many)} stayed: ${why}`, "warn");
@@ -177,62 +179,11 @@ export class Operations {
     const names = [...this.topic, "policy"];
     const own = await get(names).catch((error) => toast(error.message, "bad"));
     if (!own) return;
-    const shown = Object.keys(own).length ? JSON.stringify(own, null, 2) : "";
-    const fields = field("Policy", jsonInput("policy", '{"message-ttl": 60000}', shown));
+    const fields = field("Policy", jsonInput("policy", '{"message-ttl": 60000}', jsonText(own)));
     const text = "It overrides the topic's arguments and any policy that matches its name.";
     this.#ask("Save", `the policy of ${this.name}`, text, fields, async ({ policy }) => {
       await send("PUT", names, jsonObject(policy, "The policy"));
       return "The policy is in force.";
     });
-  }
-
-  subscribe() {
-    const fields = [field("Name", input("name", { required: true })), placeField()];
-    const text = "A subscription keeps messages until its consumers acknowledge them.";
-    this.#ask("Subscribe", `to ${this.name}`, text, fields, async (values) => {
-      await send("PUT", [...this.topic, "subscriptions", values.name], place(values.place));
-      return "Subscribed.";
-    });
-  }
-
-  seek(name, names) {
-    const text = "Delivery goes on from there, and all before it counts as acknowledged.";
-    this.#ask("Seek", name, text, placeField(), async (values) => {
-      await send("POST", [...names, "seek"], place(values.place));
-      return "Moved.";
-    });
-  }
-
-  skip(name, names) {
-    const fields = field(
-      "How many",
-      input("count", { type: "number", min: 1, value: 1, required: true }),
-    );
-    this.#ask(
-      "Skip",
-      `in ${name}`,
-      "The next messages are acknowledged unseen.",
-      fields,
-      async ({ count }) => {
-        const { skipped } = await send("POST", [...names, "skip"], { count: Number(count) });
-        return `${format.counted(skipped, "message")} skipped.`;
-      },
-      true,
-    );
-  }
-
-  unsubscribe(name, names) {
-    const fields = checkbox("force", "Even if it has consumers");
-    this.#ask(
-      "Remove",
-      name,
-      "Its backlog goes with it.",
-      fields,
-      async ({ force }) => {
-        await send("DELETE", names, undefined, { force: force && true });
-        return "Removed.";
-      },
-      true,
-    );
   }
 }

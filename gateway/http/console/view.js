@@ -1,6 +1,6 @@
 // One visit to a page: its parameters, and the polls that end with it.
 
-import { search } from "./api.js";
+import { find, search } from "./api.js";
 import { h, patch } from "./dom.js";
 
 const PAUSE_MS = 2000;
@@ -11,12 +11,28 @@ export class View {
   #polls = [];
   #problems = new Map();
   #ended = false;
+  #rights = { named: [], any: [] };
   problems = h("div");
 
   constructor(page, parameters) {
     this.page = page;
     this.parameters = parameters;
     this.vhost = parameters.vhost;
+  }
+
+  /** Learns what the user may do in the vhost, and to the page's subject. */
+  async loadRights() {
+    const { name } = this.parameters;
+    this.#rights = (await find(["rights", this.vhost], { name })) ?? this.#rights;
+  }
+
+  /** Whether the user may "configure", "write" or "read" the page's subject. */
+  may(right) {
+    return this.#rights.named.includes(right);
+  }
+
+  mayAny(right) {
+    return this.#rights.any.includes(right);
   }
 
   link(page, parameters = {}) {

@@ -5,9 +5,9 @@ import * as format from "./format.js";
 const PAGE_SIZE = 50;
 const TYPING_MS = 200;
 const TONES = {
-  good: ["ACTIVE", "running", "enabled"],
+  good: ["ACTIVE", "running", "enabled", "acknowledged", "matched", "on"],
   warn: ["CLOSING", "blocked", "lagging", "state_changing", "expired", "overflowed", "unroutable"],
-  bad: ["FENCED", "DELETING", "silent", "rejected", "dropped"],
+  bad: ["FENCED", "DELETING", "silent", "rejected", "refused", "dropped", "retrying"],
   info: ["dead-lettered", "duplicate"],
 };
 
@@ -18,17 +18,19 @@ export function badge(text, title) {
 
 export const muted = (text) => h("span.muted", {}, text);
 export const empty = (text) => h("p.empty", {}, text);
-export const nameLink = (href, name) => h("a.name", { href, title: name }, name);
+export const nameLink = (href, name) => h("a.name", { href, title: name }, format.name(name));
+export const nameText = (name) => h("span.name", { title: name }, format.name(name));
+export const notice = (tone, ...text) => h(`p.notice.${tone}`, {}, text);
 export const button = (label, onclick, kind = "plain") =>
-  h(`button.${kind}`, { type: "button", onclick }, label);
+  h(`button.${kind}`, { type: "button", "data-key": label, onclick }, label);
 export const actions = (...buttons) => h("div.actions", {}, buttons);
-export const chips = (values) =>
-  Object.entries(values ?? {}).map(([key, value]) =>
-    h("code.chip", {}, `${key}=${format.plain(value)}`),
-  );
+export const chips = (values) => format.pairs(values).map((pair) => h("code.chip", {}, pair));
 
 export const heading = (title, subtitle, ...more) =>
   h("header.heading", {}, h("div", {}, h("h1", {}, title), h("p.muted", {}, subtitle)), more);
+
+export const goneHeading = (name, kind) =>
+  heading(name, [badge("gone"), ` There is no such ${kind}.`]);
 
 export const card = (title, body, ...tools) =>
   h("section.card", { "aria-label": title }, h("header", {}, h("h2", {}, title), tools), body);
@@ -43,8 +45,12 @@ export const facts = (values) =>
     Object.entries(values).map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]),
   );
 
-/** A column is `{title, cell, numeric, sort}`, where `sort` is the field that it sorts by. */
-export function table(columns, rows, nothing, headerOf = (column) => column.title) {
+/**
+ * A column is `{title, cell, numeric, sort}`, where `sort` is the field that it sorts by.
+ * `keyOf` tells the rows' subjects apart.
+ */
+export function table(columns, rows, nothing, options = {}) {
+  const { headerOf = (column) => column.title, keyOf = (row) => row.id ?? row.name } = options;
   if (!rows.length) return empty(nothing);
   const cell = (tag, column, content) => h(tag, { class: column.numeric && "number" }, content);
   const head = h(
@@ -55,11 +61,49 @@ export function table(columns, rows, nothing, headerOf = (column) => column.titl
   const body = rows.map((row) =>
     h(
       "tr",
-      {},
+      { "data-key": keyOf(row) },
       columns.map((each) => cell("td", each, each.cell(row))),
     ),
   );
   return h("div.scroll", {}, h("table", {}, h("thead", {}, head), h("tbody", {}, body)));
+}
+
+/** A table of all that `load` gives, kept current. */
+export function liveTable(view, load, columns, nothing, options) {
+  const element = h("div");
+  view.poll(load, (rows) => patch(element, table(columns, rows, nothing, options)));
+  return element;
+}
+
+/** Where a list that is read from a cursor stands. `turned` is called when that changes. */
+export class Pages {
+  // The cursor of each page up to the current one.
+  #starts = [null];
+
+  constructor(turned) {
+    this.turned = turned;
+  }
+
+  get start() {
+    return this.#starts.at(-1);
+  }
+
+  rewind() {
+    this.#turn([null]);
+  }
+
+  steps(next) {
+    const starts = this.#starts;
+    return actions(
+      starts.length > 1 && button("Previous", () => this.#turn(starts.slice(0, -1))),
+      next && button("Next", () => this.#turn([...starts, next])),
+    );
+  }
+
+  #turn(starts) {
+    this.#starts = starts;
+    this.turned();
+  }
 }
 
 export function numbers(title, value, sort, show = format.count) {
@@ -91,14 +135,14 @@ export function select(attributes, options, chosen) {
  * A live list that the broker filters, sorts and pages. It keeps those choices in the view's
  * parameters, so a page has one at most. `filters` names the parameters to pass on.
  */
-export function pagedList(view, names, columns, nothing, filters = {}) {
+export function pagedList(view, names, columns, nothing, filters = {}, keyOf = undefined) {
   const element = h("div");
   const change = (changes) => {
     view.set({ page: null, ...changes });
     element.ariaBusy = "true";
     refresh().then(() => element.removeAttribute("aria-busy"));
   };
-  const header = ({ title, sort, numeric }) => {
+  const headerOf = ({ title, sort, numeric }) => {
     if (!sort) return title;
     const [chosen, falling] = [view.parameters.sort === sort, Boolean(view.parameters.falling)];
     const next = { sort, falling: (chosen ? !falling : numeric) ? 1 : null };
@@ -110,9 +154,10 @@ export function pagedList(view, names, columns, nothing, filters = {}) {
     const paging = { page: page ?? 1, page_size: PAGE_SIZE, sort, sort_reverse: Boolean(falling) };
     return get(names, { ...paging, ...Object.fromEntries(query) });
   };
+  const options = { headerOf, keyOf };
   const refresh = view.poll(load, (list) => {
     if (list.page > Math.max(list.page_count, 1)) change({ page: list.page_count || null });
-    else patch(element, table(columns, list.items, nothing, header), pager(list, change));
+    else patch(element, table(columns, list.items, nothing, options), pager(list, change));
   });
   return { element, change };
 }

@@ -5,12 +5,37 @@ from operator import itemgetter
 from typing import Any
 
 from keepwhile.actors.link.commands import Call
+from keepwhile.gateway.http import pacing
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.listing import Listing, each, listed, listed_rows
 from keepwhile.gateway.http.removals import Deletion, remove
 from keepwhile.gateway.http.table import Answer, Json, Role, named, route
 
 _REASON_CHARACTERS_MAX = 200
+# The properties by which clients name themselves: MQTT's, any client's own, and AMQP 1.0's.
+_CLIENT_NAMES = ("client_id", "connection_name", "container_id")
+
+
+class ConnectionListing(Listing):
+    client: str = ""
+    user: str = ""
+    protocol: str = ""
+    search: str = ""
+
+    def admits(self, row: Json) -> bool:
+        fields = {
+            "client": _client(row),
+            "protocol": row["protocol"],
+            "search": "\n".join([_client(row), row["protocol"], row["user"], row["name"]]),
+        }
+        return self.user in ("", row["user"]) and all(
+            getattr(self, name).lower() in text.lower() for name, text in fields.items()
+        )
+
+
+def _client(row: Json) -> str:
+    names = map(row["client_properties"].get, _CLIENT_NAMES)
+    return next((name for name in names if name and isinstance(name, str)), "")
 
 
 def _wanted(context: Context, vhost: str | None = None, name: str | None = None) -> Json:
@@ -26,6 +51,7 @@ def _with_rates(context: Context, row: Json) -> Json:
     traffic = {name: row[name] for name in ("recv_oct", "send_oct")}
     return (
         row
+        | {"client": _client(row)}
         | context.rates.detailed((row["owner_id"], "bytes"), traffic)
         | {"message_stats": context.rates.detailed(row["owner_id"], row["message_stats"])}
     )
@@ -49,11 +75,12 @@ async def _close(context: Context, user: str, name: str | None) -> None:
 @route("GET", "/api/vhosts/{vhost}/connections")
 @route("GET", "/api/connections/username/{user}")
 async def list_connections(
-    context: Context, query: Listing, vhost: str | None = None, user: str | None = None
+    context: Context, query: ConnectionListing, vhost: str | None = None, user: str | None = None
 ) -> Any:
-    """Client connections of every protocol."""
+    """Client connections of every protocol. `search` looks in client, user, protocol and name."""
     rows = await context.from_gateways("connections", _wanted(context, vhost))
-    rows = [row for row in rows if user in (None, row["user"])]
+    query.user = user or query.user
+    rows = await pacing.select(rows, query.admits)
     return await listed(query, rows, itemgetter("name"), each(partial(_with_rates, context)))
 
 

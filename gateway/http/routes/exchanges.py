@@ -14,11 +14,15 @@ from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Right
 from keepwhile.gateway.http import bodies, shapes
 from keepwhile.gateway.http.context import Context, exchange_name
+from keepwhile.gateway.http.filters import Filter, Sought
 from keepwhile.gateway.http.listing import Listing, each, listed
 from keepwhile.gateway.http.removals import Deletion, remove
 from keepwhile.gateway.http.table import Answer, Json, LooseTable, bad_request, created, route
 
 X = "/api/exchanges/{vhost}/{name}"
+
+# A page of a search ends here even if it is empty, so that each request is short.
+_EXAMINED_PER_PAGE = 5000
 
 
 class ExchangeBody(Struct):
@@ -37,7 +41,7 @@ class ExchangeListing(Listing):
     type: str = ""
 
 
-class DelayedQuery(Struct):
+class DelayedQuery(Filter):
     after: str = ""
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
     truncate: Annotated[int, Meta(ge=0, le=1 << 62)] = 4096
@@ -109,13 +113,23 @@ def _delaying(context: Context, vhost: str, name: str, right: Right) -> int:
 async def list_delayed(context: Context, vhost: str, name: str, query: DelayedQuery) -> Json:
     """The messages that an exchange delays, soonest first. `after` takes the last page's `next`."""
     exchange_id = _delaying(context, vhost, name, "read")
-    total, page = await context.core.ask(ListDelayed(exchange_id, query.after, query.limit + 1))
-    items = [
-        {"id": one.id, "due_ms": one.due_ms} | bodies.to_json(one.batch.unpack(), 0, query.truncate)
-        for one in page[: query.limit]
-    ]
-    following = items[-1]["id"] if len(page) > query.limit else None
-    return {"total_count": total, "items": items, "next": following}
+    sought, after = Sought(query), query.after
+    items: list[Json] = []
+    examined, more = 0, True
+    while more and len(items) < query.limit and examined < _EXAMINED_PER_PAGE:
+        total, page = await context.core.ask(ListDelayed(exchange_id, after, query.limit + 1))
+        for one in page:
+            if len(items) == query.limit:
+                break
+            after, messages = one.id, one.batch.unpack()
+            if sought.among(messages):
+                row = bodies.to_json(messages, 0, query.truncate)
+                items.append({"id": one.id, "due_ms": one.due_ms} | row)
+        examined += len(page)
+        more = bool(page)
+    if more:
+        more = bool((await context.core.ask(ListDelayed(exchange_id, after, 1)))[1])
+    return {"total_count": total, "items": items, "next": after if more else None}
 
 
 @route("PUT", X + "/delayed/{id}")

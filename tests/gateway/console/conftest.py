@@ -3,6 +3,9 @@ from urllib.parse import urlencode
 
 import pytest
 
+# Not UTC, so that a time read in the wrong zone shows.
+ZONE = "Asia/Tokyo"
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -21,7 +24,8 @@ class Console:
 
     def __init__(self, browser, broker):
         self.url, self.vhost = broker.http_url, "/"
-        self.page = browser.new_page()
+        self.page = browser.new_page(timezone_id=ZONE)
+        self.dialog = self.page.get_by_role("dialog")
         self.faults, self.requests = [], []
         self.page.on("pageerror", lambda error: self.faults.append(str(error)))
         self.page.on("request", lambda request: self.requests.append(request.url))
@@ -49,12 +53,19 @@ class Console:
     def press(self, label):
         self.page.get_by_role("button", name=label, exact=True).first.click()
 
-    def confirm(self, **fields):
-        dialog = self.page.get_by_role("dialog")
+    def _submit(self, fields):
         for name, value in fields.items():
-            dialog.locator(f"[name={name}]").fill(value)
-        dialog.locator("[type=submit]").press("Enter")
-        dialog.wait_for(state="detached")
+            self.dialog.locator(f"[name={name}]").fill(value)
+        self.dialog.locator("[type=submit]").press("Enter")
+
+    def confirm(self, **fields):
+        self._submit(fields)
+        self.dialog.wait_for(state="detached")
+
+    def refused(self, problem, **fields):
+        self._submit(fields)
+        self.dialog.get_by_role("alert").filter(has_text=problem).wait_for()
+        self.press("Cancel")
 
     def check(self):
         faults, self.faults = self.faults, []

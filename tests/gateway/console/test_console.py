@@ -29,6 +29,12 @@ def test_logging_in_and_out_with_few_rights(browser, api):
     expect(page.get_by_text(re.compile("^(Jobs|Processes)$"))).to_have_count(0)
     expect(page.get_by_role("alert")).to_have_count(0)
 
+    api.declare("q")
+    console.vhost = api.vhost
+    console.open("topic", name="q")
+    expect(page.locator(".heading").get_by_role("button")).to_have_text(["Purge"])
+    expect(page.get_by_role("link", name="Publish")).to_have_count(0)
+
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     console.press("Theme")
     page.reload()
@@ -37,7 +43,7 @@ def test_logging_in_and_out_with_few_rights(browser, api):
 
     console.press("Log out")
     expect(page.get_by_label("Password")).to_be_visible()
-    assert page.evaluate("sessionStorage.length") == 0
+    assert page.evaluate("[sessionStorage.length, location.hash]") == [0, ""]
     console.check()
     page.close()
     api.delete(f"/api/users/{user}")
@@ -64,6 +70,8 @@ def test_html_in_names_and_bodies_stays_text_on_every_page(console, api):
     parameters = pika.URLParameters(api.broker.amqp_url_for(api.vhost))
     parameters.client_properties = {"connection_name": HTML}
     with pika.BlockingConnection(parameters):
+        console.open("connections", filter="markup")
+        expect(console.card("All connections").locator("tbody tr")).to_have_count(1)
         for page, cards in {
             "overview": ["Topics", "Did not arrive"],
             "topics": ["All topics"],
@@ -80,7 +88,7 @@ def test_html_in_names_and_bodies_stays_text_on_every_page(console, api):
                 expect(console.card(title)).to_contain_text(HTML)
             assert console.page.locator("u").count() == 0
     console.press("Delete")
-    expect(console.page.get_by_role("dialog").get_by_role("table")).to_contain_text(HTML)
+    expect(console.page.get_by_role("dialog").get_by_role("table").first).to_contain_text(HTML)
     assert console.page.locator("u").count() == 0
     console.confirm()
     api.refusal(404, "GET", f"/api/topics/~/{IN_PATH}")

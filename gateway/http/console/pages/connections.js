@@ -1,5 +1,5 @@
+import { session } from "../api.js";
 import { askToDelete } from "../dialogs.js";
-import { h } from "../dom.js";
 import * as format from "../format.js";
 import {
   actions,
@@ -8,6 +8,7 @@ import {
   card,
   heading,
   muted,
+  nameText,
   numbers,
   pagedList,
   searchBox,
@@ -16,11 +17,16 @@ import {
 export function connections(view) {
   const rates = (title, counter) =>
     numbers(title, (row) => row.message_stats[`${counter}_details`].rate, null, format.rate);
-  const close = ({ name }) =>
-    askToDelete(view, `connection ${name}`, ["connections", name], { verb: "Close" });
+  const close = ({ name, client, user }) => {
+    const what = `connection ${name} of ${client ? `client ${client} and ` : ""}user ${user}`;
+    askToDelete(view, what, ["connections", name], { verb: "Close" });
+  };
+  const closer = (row) =>
+    (session.has("administrator") || row.user === session.user.name) &&
+    actions(button("Close", () => close(row), "wary"));
   const columns = [
-    { title: "Connection", sort: "name", cell: (row) => h("span.name", {}, row.name) },
-    { title: "Client", cell: (row) => row.user_provided_name },
+    { title: "Client", sort: "client", cell: (row) => nameText(row.client) },
+    { title: "Connection", sort: "name", cell: (row) => muted(row.name) },
     {
       title: "Protocol",
       sort: "protocol",
@@ -31,16 +37,16 @@ export function connections(view) {
     { title: "Since", sort: "connected_at", cell: (row) => muted(format.time(row.connected_at)) },
     rates("In/s", "publish"),
     rates("Out/s", "deliver_get"),
-    { title: "", cell: (row) => actions(button("Close", () => close(row), "wary")) },
+    { title: "", cell: closer },
   ];
   const list = pagedList(
     view,
     ["vhosts", view.vhost, "connections"],
     columns,
     "No such connections.",
-    { name: "filter" },
+    { search: "filter" },
   );
-  const filter = searchBox("Filter by address", view.parameters.filter, (text) =>
+  const filter = searchBox("Client, user, protocol or address", view.parameters.filter, (text) =>
     list.change({ filter: text }),
   );
   return [

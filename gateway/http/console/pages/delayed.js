@@ -1,45 +1,64 @@
 import { get, send } from "../api.js";
-import { ask, field, input } from "../dialogs.js";
+import { ask, field, wholeInput, wholeNumber } from "../dialogs.js";
 import { h, patch } from "../dom.js";
 import * as format from "../format.js";
-import { preview } from "../messages.js";
+import { filterControls, filterOf, preview } from "../messages.js";
 import { pulse } from "../pulse.js";
-import { actions, button, card, empty, heading, muted, table } from "../widgets.js";
+import {
+  actions,
+  button,
+  card,
+  empty,
+  facts,
+  heading,
+  muted,
+  nameText,
+  Pages,
+  table,
+} from "../widgets.js";
 
 const PAGE_SIZE = 50;
 
-function reschedule(view, names) {
+const titleOf = ({ id, properties }) => `message ${properties.message_id ?? id}`;
+
+const described = (exchange, row) =>
+  facts({
+    Exchange: exchange,
+    Key: row.routing_key,
+    Due: format.fullTime(row.due_ms),
+    Body: preview(row),
+  });
+
+function reschedule(view, exchange, names, row) {
+  const seconds = wholeInput("seconds", { required: true });
   ask(view, {
-    title: "Reschedule this message",
+    title: `Reschedule ${titleOf(row)}`,
     verb: "Reschedule",
-    fields: field(
-      "Seconds from now",
-      input("seconds", { type: "number", min: 0, value: 0 }),
-      "0 sends it at once.",
-    ),
-    async submit({ seconds }) {
-      const { due_ms: due } = await send("PUT", names, { delay_ms: seconds * 1000 });
-      return `It is due at ${format.time(due)}.`;
+    fields: [described(exchange, row), field("Seconds from now", seconds, "0 sends it at once.")],
+    async submit(values) {
+      const body = { delay_ms: wholeNumber(values.seconds, "The seconds") * 1000n };
+      const { due_ms: due } = await send("PUT", [...names, row.id], body);
+      return `It is due at ${format.fullTime(due)}.`;
     },
   });
 }
 
-function discard(view, names) {
+function discard(view, exchange, names, row) {
   ask(view, {
-    title: "Discard this message?",
+    title: `Discard ${titleOf(row)}?`,
     verb: "Discard",
     danger: true,
-    submit: () => send("DELETE", names).then(() => "Discarded."),
+    fields: described(exchange, row),
+    submit: () => send("DELETE", [...names, row.id]).then(() => `Discarded ${titleOf(row)}.`),
   });
 }
 
 export function delayed(view) {
-  // The `after` of each page up to the current one.
-  let starts = [null];
-  const turn = (to) => {
-    starts = to;
-    refresh();
-  };
+  const pages = new Pages(() => refresh());
+  const filters = filterControls(view.parameters, (filter) => {
+    view.set(filter);
+    pages.rewind();
+  });
   const onchange = ({ target }) => view.go("delayed", { exchange: target.value });
   const [body, chooser] = [
     h("div"),
@@ -50,21 +69,26 @@ export function delayed(view) {
     const all = (await get(["exchanges", view.vhost], query)).items.map((row) => row.name);
     const chosen = view.parameters.exchange ?? all[0];
     const names = ["exchanges", view.vhost, chosen, "delayed"];
-    const page =
-      chosen && (await get(names, { after: starts.at(-1), limit: PAGE_SIZE, truncate: 400 }));
-    return { all, chosen, names, page };
+    if (!chosen) return {};
+    const paging = { after: pages.start, limit: PAGE_SIZE, truncate: 400 };
+    const [page, rights] = await Promise.all([
+      get(names, { ...paging, ...filterOf(view.parameters) }),
+      get(["rights", view.vhost], { name: chosen }),
+    ]);
+    return { all, chosen, names, page, mayChange: rights.named.includes("configure") };
   };
-  const draw = ({ all, chosen, names, page }) => {
+  const draw = ({ all, chosen, names, page, mayChange }) => {
     chooser.hidden = !page;
     if (!page) return patch(body, empty("This vhost has no exchange of type x-delayed-message."));
     patch(
       chooser,
       all.map((name) => h("option", { value: name, selected: name === chosen }, name)),
     );
-    const buttons = ({ id }) =>
+    const buttons = (row) =>
+      mayChange &&
       actions(
-        button("Reschedule", () => reschedule(view, [...names, id])),
-        button("Discard", () => discard(view, [...names, id]), "wary"),
+        button("Reschedule", () => reschedule(view, chosen, names, row)),
+        button("Discard", () => discard(view, chosen, names, row), "wary"),
       );
     const columns = [
       { title: "Due", cell: (row) => format.time(row.due_ms) },
@@ -73,25 +97,22 @@ export function delayed(view) {
         numeric: true,
         cell: (row) => format.duration(Math.max(row.due_ms - pulse.now(), 0)),
       },
-      { title: "Key", cell: (row) => h("span.name", {}, row.routing_key) },
+      { title: "Key", cell: (row) => nameText(row.routing_key) },
       { title: "Message id", cell: (row) => row.properties.message_id },
       { title: "Body", cell: preview },
       { title: "", cell: buttons },
     ];
-    const steps = actions(
-      starts.length > 1 && button("Previous", () => turn(starts.slice(0, -1))),
-      page.next && button("Next", () => turn([...starts, page.next])),
-    );
+    const nothing = page.next ? "None so far. Next searches on." : "No such message is waiting.";
     const total = muted(`${format.counted(page.total_count, "message")} in all`);
     return patch(
       body,
-      table(columns, page.items, "Nothing is waiting."),
-      h("footer", {}, total, steps),
+      table(columns, page.items, nothing),
+      h("footer", {}, total, pages.steps(page.next)),
     );
   };
   const refresh = view.poll(load, draw);
   return [
     heading("Delayed messages", "They wait in an exchange until they are due."),
-    card("Soonest first", body, chooser),
+    card("Soonest first", body, actions(filters, chooser)),
   ];
 }

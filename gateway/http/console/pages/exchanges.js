@@ -1,4 +1,4 @@
-import { exchangeName, get, send } from "../api.js";
+import { create, exchangeName, find } from "../api.js";
 import { bindingsCard } from "../bindings.js";
 import { ask, askToDelete, checkbox, field, input, jsonInput, jsonObject } from "../dialogs.js";
 import { h, patch } from "../dom.js";
@@ -9,6 +9,7 @@ import {
   button,
   card,
   chips,
+  goneHeading,
   heading,
   muted,
   nameLink,
@@ -26,7 +27,7 @@ function traits(row) {
   return words.filter(Boolean).join(", ");
 }
 
-function create(view) {
+function askToCreate(view) {
   ask(view, {
     title: "New exchange",
     verb: "Create",
@@ -44,9 +45,9 @@ function create(view) {
     ],
     async submit({ name, type, table, durable }) {
       const body = { type, durable: Boolean(durable), arguments: jsonObject(table, "Arguments") };
-      await send("PUT", ["exchanges", view.vhost, name], body);
+      await create("exchange", ["exchanges", view.vhost, name], body);
       view.go("exchange", { name });
-      return `Exchange ${name} is ready.`;
+      return `Exchange ${name} was created.`;
     },
   });
 }
@@ -69,7 +70,7 @@ export function exchanges(view) {
     heading(
       "Exchanges",
       "They route each message to topics.",
-      button("New exchange", () => create(view), "primary"),
+      view.mayAny("configure") && button("New exchange", () => askToCreate(view), "primary"),
     ),
     card("All exchanges", list.element, filter),
   ];
@@ -82,15 +83,18 @@ export function exchange(view) {
     askToDelete(view, `exchange ${name}`, names, { afterwards: () => view.go("exchanges") });
   const top = h("div", {}, heading(name, ""));
   view.poll(
-    () => get(names),
+    () => find(names),
     (row) => {
+      if (!row) return patch(top, goneHeading(name, "exchange"));
       const buttons = actions(
-        h("a.button", { href: view.link("publish", { exchange: name }) }, "Publish"),
+        view.may("write") &&
+          h("a.button", { href: view.link("publish", { exchange: name }) }, "Publish"),
         row.type === "x-delayed-message" &&
+          view.may("read") &&
           h("a.button", { href: view.link("delayed", { exchange: name }) }, "Delayed"),
-        !name.startsWith("amq.") && button("Delete", remove, "wary"),
+        !name.startsWith("amq.") && view.may("configure") && button("Delete", remove, "wary"),
       );
-      patch(
+      return patch(
         top,
         heading(name, [badge(row.type), ` ${traits(row)} `, chips(row.arguments)], buttons),
       );

@@ -1,8 +1,18 @@
 import { get, send, session } from "../api.js";
 import { act, ask } from "../dialogs.js";
-import { h, patch } from "../dom.js";
+import { h } from "../dom.js";
 import * as format from "../format.js";
-import { actions, badge, button, card, chips, heading, muted, numbers, table } from "../widgets.js";
+import {
+  actions,
+  badge,
+  button,
+  card,
+  chips,
+  heading,
+  liveTable,
+  muted,
+  numbers,
+} from "../widgets.js";
 
 const described = (name, text) => [
   h("span.name", {}, name),
@@ -28,14 +38,8 @@ function enable(view, name) {
 
 export function jobs(view) {
   const admin = session.has("administrator");
-  const listed = (title, subject, columns) => {
-    const body = h("div");
-    view.poll(
-      () => get([subject]),
-      (rows) => patch(body, table(columns, rows)),
-    );
-    return card(title, body);
-  };
+  const listed = (title, subject, columns) =>
+    card(title, liveTable(view, () => get([subject]), columns));
   const trouble = (job) => [
     chips(job.refusals),
     job.last_error && h("span.badge.bad", {}, job.last_error),

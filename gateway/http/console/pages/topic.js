@@ -1,10 +1,11 @@
-import { get } from "../api.js";
+import { find, get } from "../api.js";
 import { bindingsCard } from "../bindings.js";
 import { charts, History } from "../chart.js";
 import { h, patch } from "../dom.js";
 import * as format from "../format.js";
 import { browser } from "../messages.js";
 import { Operations } from "../operations.js";
+import { subscribe, subscriptionActions } from "../subscriptions.js";
 import {
   actions,
   badge,
@@ -12,8 +13,10 @@ import {
   card,
   chips,
   facts,
+  goneHeading,
   heading,
   muted,
+  nameText,
   numbers,
   table,
   tile,
@@ -25,10 +28,10 @@ const SUBSCRIPTIONS_SHOWN = 200;
 /** Only an ACTIVE topic has stats, but one in any state has a row. */
 async function describe(names) {
   try {
-    return await get([...names, "stats"]);
+    return await find([...names, "stats"]);
   } catch (error) {
     if (error.status !== 503) throw error;
-    return get(names);
+    return find(names);
   }
 }
 
@@ -51,11 +54,11 @@ function tiles(row, history) {
   ];
 }
 
-function subscriptionTable(row, operations) {
+function subscriptionTable(view, row) {
   const columns = [
     {
       title: "Name",
-      cell: (each) => [h("span.name", {}, each.name), each.lagging && badge("lagging")],
+      cell: (each) => [nameText(each.name), each.lagging && badge("lagging")],
     },
     {
       title: "Type",
@@ -66,7 +69,7 @@ function subscriptionTable(row, operations) {
     numbers("Size", (each) => each.backlog_bytes, null, format.bytes),
     numbers("Consumers", (each) => each.consumers),
     { title: "Oldest", cell: (each) => format.time(each.oldest_ms) },
-    { title: "", cell: (each) => each.durable && operations.onSubscription(each.name) },
+    { title: "", cell: (each) => each.durable && subscriptionActions(view, row, each) },
   ];
   const all = row.subscriptions ?? [];
   const unshown = all.length - SUBSCRIPTIONS_SHOWN;
@@ -101,7 +104,7 @@ export function topic(view) {
   const { name } = view.parameters;
   const names = ["topics", view.vhost, name];
   const [history, operations] = [new History(), new Operations(view, name)];
-  const [plots, messages] = [charts(history), browser(view, names)];
+  const [plots, messages] = [charts(history), view.may("read") && browser(view, names)];
   const [top, subscriptions, configuration, events] = [h("div.page"), h("div"), h("div"), h("div")];
   const details = h(
     "div.page",
@@ -110,9 +113,9 @@ export function topic(view) {
     card(
       "Subscriptions",
       subscriptions,
-      button("Subscribe", () => operations.subscribe()),
+      view.may("read") && button("Subscribe", () => subscribe(view, name)),
     ),
-    messages.element,
+    messages && messages.element,
     h(
       "div.halves",
       {},
@@ -120,7 +123,7 @@ export function topic(view) {
       card(
         "Settings",
         configuration,
-        button("Edit policy", () => operations.editPolicy()),
+        operations.policyButton(),
       ),
     ),
   );
@@ -128,8 +131,9 @@ export function topic(view) {
   view.poll(
     () => describe(names),
     (row) => {
+      details.hidden = !row;
+      if (!row) return patch(top, goneHeading(name, "topic"));
       history.add(row, row.message_stats);
-      details.hidden = false;
       const subtitle = [badge(row.state), ` ${row.type} · epoch ${row.epoch} · on ${row.owner}`];
       patch(
         top,
@@ -139,10 +143,10 @@ export function topic(view) {
         row.throttle &&
           h("p.notice.warn", {}, `Over its backlog quota, with the action "${row.throttle}".`),
       );
-      patch(subscriptions, subscriptionTable(row, operations));
+      patch(subscriptions, subscriptionTable(view, row));
       patch(configuration, settings(row));
-      messages.offer(row.subscriptions?.slice(0, SUBSCRIPTIONS_SHOWN) ?? []);
-      plots.draw();
+      if (messages) messages.offer(row.subscriptions?.slice(0, SUBSCRIPTIONS_SHOWN) ?? []);
+      return plots.draw();
     },
     { pause: () => 1000 },
   );

@@ -1,4 +1,4 @@
-import { send } from "../api.js";
+import { create } from "../api.js";
 import { ask, checkbox, field, input, jsonInput, jsonObject } from "../dialogs.js";
 import * as format from "../format.js";
 import {
@@ -15,7 +15,7 @@ import {
   select,
 } from "../widgets.js";
 
-function create(view) {
+function askToCreate(view) {
   const types = [["", "the vhost's usual queue"], "classic", "quorum", "stream", "log"];
   ask(view, {
     title: "New topic",
@@ -32,9 +32,9 @@ function create(view) {
         durable: Boolean(durable),
         arguments: jsonObject(table, "Arguments"),
       };
-      await send("PUT", ["topics", view.vhost, name], body);
+      await create("topic", ["topics", view.vhost, name], body);
       view.go("topic", { name });
-      return `Topic ${name} is ready.`;
+      return `Topic ${name} was created.`;
     },
   });
 }
@@ -80,7 +80,7 @@ export function topics(view) {
     heading(
       "Topics",
       "Every queue, stream and MQTT session.",
-      button("New topic", () => create(view), "primary"),
+      view.mayAny("configure") && button("New topic", () => askToCreate(view), "primary"),
     ),
     card("All topics", list.element, actions(filter, states)),
   ];
