@@ -13,6 +13,7 @@ from keepwhile.actors.host import runtime
 from keepwhile.actors.host.clock import Clock
 from keepwhile.actors.host.settings import Settings
 from keepwhile.gateway import addresses
+from keepwhile.gateway.bridges.bridges import Bridges
 from keepwhile.gateway.contents import register_contents
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.listening import Stop
@@ -63,6 +64,7 @@ async def _serve(
         importlib.import_module(f"keepwhile.gateway.{each[0]}.listener") for each in listeners
     ]
     stops: list[Stop] = []
+    stops_first: list[Stop] = []  # These need the core to finish their work.
 
     async def start() -> str:
         if settings.definitions_file:
@@ -73,11 +75,13 @@ async def _serve(
             stops.append(await module.serve(core, bound, tls))
         core.spawn(sweep_retained(core))
         stops.append(Replicators(core, make_client).stop)
+        stops_first.append(Bridges(core).stop)
         core.spawn(watch_memory(settings, actor.name, core.all_alarms.set_own))
         addresses.note(settings, actor.slot.name)
         return "serving clients"
 
     async def drain() -> None:
+        await asyncio.gather(*(stop() for stop in stops_first))
         await asyncio.gather(core.stop(), *(stop() for stop in stops))
 
     await actor.live(core.ready, core.refused, start, drain)

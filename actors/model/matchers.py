@@ -15,6 +15,8 @@ Headers = Callable[[], dict[str, Any]]
 # A topic binding with this argument holds an MQTT filter, and matches by MQTT's rules.
 MQTT_FILTER = "x-mqtt-filter"
 HASH_WEIGHT_MAX = 1000
+# Each federation link that a message crosses adds a table to this header.
+RECEIVED_FROM = "x-received-from"
 
 
 class Matcher:
@@ -275,6 +277,38 @@ class ModulusMatcher(HashMatcher):
         return (destinations[self._hash(route, headers) % len(destinations)],)
 
 
+class FederationMatcher(Matcher):
+    """What RabbitMQ declares at its upstream: a fanout of what may travel one hop more."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        super().__init__(exchange)
+        hops = exchange.arguments.get("x-max-hops")
+        self._hops_max: int = hops if isinstance(hops, int) else 1
+        self._cluster: object = exchange.arguments.get("x-downstream-name")
+        self._vhost: object = exchange.arguments.get("x-downstream-vhost")
+
+    def match(self, route: bytes, headers: Headers) -> Iterable[int]:
+        if not may_go_downstream(headers(), self._hops_max, self._cluster, self._vhost):
+            return ()
+        return super().match(route, headers)
+
+
+def may_go_downstream(
+    headers: dict[str, Any], hops_max: int, cluster: object, vhost: object
+) -> bool:
+    """Whether a federated message has a hop left, and has not yet been in that vhost there."""
+    history = headers.get(RECEIVED_FROM)
+    if not isinstance(history, list):
+        return True
+    for hop in history:
+        if isinstance(hop, dict) and (hop.get("cluster-name"), hop.get("vhost")) == (
+            cluster,
+            vhost,
+        ):
+            return False
+    return len(history) < hops_max
+
+
 def spread(data: bytes) -> int:
     """A 32-bit hash that is the same in every process. CRC alone keeps similar keys too close."""
     mixed = zlib.crc32(data) * 0x9E3779B1 & 0xFFFFFFFF
@@ -289,6 +323,7 @@ MATCHERS: dict[str, type[Matcher]] = {
     "headers": HeadersMatcher,
     "x-consistent-hash": HashMatcher,
     "x-modulus-hash": ModulusMatcher,
+    "x-federation-upstream": FederationMatcher,
 }
 
 

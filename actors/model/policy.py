@@ -100,7 +100,9 @@ _HINTS = frozenset(
     }
 )
 _EXCHANGE_KEYS = frozenset({"alternate-exchange"})
-_POLICY_KEYS = (TOPIC_KEYS - _ARGUMENT_ONLY) | _HINTS | _EXCHANGE_KEYS
+FEDERATION_KEYS = ("federation-upstream", "federation-upstream-set", "federation-upstream-pattern")
+_TEXT_KEYS = _EXCHANGE_KEYS.union(FEDERATION_KEYS)
+_POLICY_KEYS = (TOPIC_KEYS - _ARGUMENT_ONLY) | _HINTS | _TEXT_KEYS
 
 APPLY_TO = {
     "all": ("exchange", "classic", "quorum", "stream", "log"),
@@ -147,8 +149,10 @@ def check_definition(definition: dict[str, Any]) -> None:
             close = difflib.get_close_matches(key.lower(), sorted(_POLICY_KEYS), 1)
             hint = f"; did you mean '{close[0]}'?" if close else ""
             raise Refused(Code.INVALID, f"unsupported policy key '{key}'{hint}")
-        if key in _EXCHANGE_KEYS and not isinstance(value, str):
+        if key in _TEXT_KEYS and not isinstance(value, str):
             raise Refused(Code.INVALID, f"invalid policy key '{key}': expected a string")
+        if key == "federation-upstream-pattern":
+            patterns.Pattern(value, f"policy key '{key}'")
         _check_value(key, value, f"policy key '{key}'")
 
 

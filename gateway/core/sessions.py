@@ -28,7 +28,10 @@ class Sessions:
 
     def open_internal(self, client: Client, vhost: str) -> Session:
         """A session that no user owns, and that has no rights."""
-        rights = Rights(self._services.replica, "", vhost)
+        return self.open_with_rights(client, Rights(self._services.replica, "", vhost))
+
+    def open_with_rights(self, client: Client, rights: Rights) -> Session:
+        """A session that no user owns."""
         return Session(self._services, client, rights, self._internal)
 
     def connection_removed(self, connection: records.Connection, removal: records.Removal) -> None:

@@ -77,6 +77,12 @@ class Context:
             self.rights(name).check_vhost()
         return vhost
 
+    def check_policymaker(self, vhost: str) -> None:
+        """Only an administrator sets rules for a vhost without having access to it."""
+        self.vhost(vhost)
+        if not self.has(Role.ADMINISTRATOR):
+            self.rights(vhost).check_vhost()
+
     def vhosts(self, only: str | None = None) -> list[str]:
         """Returns the one that is named, or else all that the user may look into."""
         if only is not None:

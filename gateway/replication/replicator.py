@@ -1,30 +1,23 @@
 """Copies one topic to one cluster. Every gateway has one of these, and the store admits one."""
 
-import asyncio
-import logging
 import math
-import random
 from typing import Any
 
 from keepwhile.actors.model.policy import known_arguments
 from keepwhile.actors.model.records import Topic
 from keepwhile.actors.model.vocabulary import Code, Refused
+from keepwhile.gateway.bridges.runner import Runner
 from keepwhile.gateway.core.core import Core
-from keepwhile.gateway.core.turns import quietly
 from keepwhile.gateway.replication import copies
 from keepwhile.gateway.replication.reading import Reading
 from keepwhile.gateway.replication.remote import MakeClient, RemoteClient, dial
 
-log = logging.getLogger(__name__)
-
-_BACKOFF_SECONDS_MIN, _BACKOFF_SECONDS_MAX = 0.05, 5.0
-_STANDBY_SECONDS_MAX = 1.0
 # With nothing to copy, it asks this often whether the other side is still there.
 _PROBE_SECONDS = 5.0
 _RENEW_SECONDS_MIN = 0.1
 
 
-class Replicator:
+class Replicator(Runner):
     def __init__(
         self,
         core: Core,
@@ -34,43 +27,25 @@ class Replicator:
         cluster: str,
         access: dict[str, Any],
     ) -> None:
+        where = f"in vhost '{topic.vhost}' to cluster '{cluster}'"
+        super().__init__(core, f"copy queue '{topic.name}' {where}")
         self.access = access
-        self._core = core
         self._make_client = make_client
         self._topic_id = topic_id
         self._topic = topic
         self._cluster = cluster
-        self._state = "waiting"
         self._copied = 0
-        self._error: str | None = None
-        self._error_ms: int | None = None
-        self._backoff = _BACKOFF_SECONDS_MIN
-        self.task = core.spawn(self._run())
 
     def report(self) -> dict[str, Any]:
-        return {
-            "cluster": self._cluster,
-            "state": self._state,
-            "gateway": self._core.name,
-            "copied": self._copied,
-            "last_error": self._error,
-            "last_error_ms": self._error_ms,
-        }
+        return self.health() | {"cluster": self._cluster, "copied": self._copied}
 
-    async def _run(self) -> None:
-        while True:
-            reading = Reading(self._core, self._topic_id, self._topic, self._cluster)
-            longest = _BACKOFF_SECONDS_MAX
-            try:
-                if await self._attached(reading):
-                    await self._copy_until_ended(reading)
-                else:
-                    self._state, longest = "waiting", _STANDBY_SECONDS_MAX
-            except Exception as error:
-                self._failed(str(error) or type(error).__name__)
-            finally:
-                reading.close()
-            await self._back_off(longest)
+    async def _attempt(self) -> None:
+        reading = Reading(self._core, self._topic_id, self._topic, self._cluster)
+        try:
+            if await self._attached(reading):
+                await self._until(reading.ended, self._copy(reading))
+        finally:
+            reading.close()
 
     @staticmethod
     async def _attached(reading: Reading) -> bool:
@@ -83,30 +58,6 @@ class Replicator:
             return False
         return True
 
-    async def _back_off(self, longest_seconds: float) -> None:
-        await asyncio.sleep(min(self._backoff, longest_seconds) * random.uniform(0.5, 1))
-        self._backoff = min(2 * self._backoff, longest_seconds)
-
-    def _failed(self, text: str) -> None:
-        if (self._state, self._error) != ("retrying", text):
-            where = (self._topic.name, self._topic.vhost, self._cluster)
-            log.warning("cannot copy queue '%s' in vhost '%s' to cluster '%s': %s", *where, text)
-        self._state, self._error, self._error_ms = "retrying", text, self._core.clock.now_ms()
-
-    def _succeeded(self) -> None:
-        self._state, self._backoff = "running", _BACKOFF_SECONDS_MIN
-
-    async def _copy_until_ended(self, reading: Reading) -> None:
-        copying = self._core.spawn(self._copy(reading))
-        ends: list[asyncio.Future[Any]] = [quietly(copying), reading.ended]
-        try:
-            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-            if copying.done():
-                copying.result()
-            self._state = "waiting"
-        finally:
-            copying.cancel()
-
     async def _copy(self, reading: Reading) -> None:
         """One request at a time: a second could be stored although the first was refused."""
         core, topic = self._core, self._topic
@@ -115,8 +66,7 @@ class Replicator:
         client = dial(self._make_client, self.access, topic, name)
         try:
             await self._make_queue(client)
-            if self._state != "retrying":
-                self._succeeded()
+            self._connected()
             renew_seconds, renewed_at = self._renew_seconds(), core.loop.time()
             while True:
                 if core.loop.time() - renewed_at >= renew_seconds / 2:
@@ -177,7 +127,4 @@ class Replicator:
             return
         if not fates[refused].rejections:
             fates[refused].check()
-        if stored:
-            self._backoff = _BACKOFF_SECONDS_MIN
-        self._failed(f"the remote {fates[refused].rejections[0].description}")
-        await self._back_off(_STANDBY_SECONDS_MAX)
+        await self._held_up(f"the remote {fates[refused].rejections[0].description}", stored > 0)

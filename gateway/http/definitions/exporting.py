@@ -7,6 +7,7 @@ import msgspec
 
 from keepwhile import __version__
 from keepwhile.actors.model import records
+from keepwhile.gateway.bridges import values
 from keepwhile.gateway.core.replica import Replica
 from keepwhile.gateway.http import pacing, shapes
 from keepwhile.gateway.http.definitions import schema
@@ -31,6 +32,10 @@ def _user(user: records.User) -> Json:
 def _exchange(exchange: records.Exchange) -> Json | None:
     built_in = not exchange.name or exchange.name.startswith("amq.")
     return None if built_in else shapes.exchange(exchange)
+
+
+def _bridge(parameter: records.Parameter) -> Json | None:
+    return values.shown(parameter) if parameter.component in values.COMPONENTS else None
 
 
 def _queue(topic: records.Topic) -> Json | None:
@@ -75,7 +80,7 @@ async def export(replica: Replica, vhost: str | None) -> Json:
         if defaults := replica.at(records.Parameter, *records.DEFAULT_POLICY_PATH):
             document[schema.DEFAULT_POLICY] = defaults.value
     return document | {
-        "parameters": [],
+        "parameters": await section(records.Parameter, _bridge),
         "policies": await section(records.Policy, shapes.policy),
         "queues": await section(records.Topic, _queue),
         "exchanges": await section(records.Exchange, _exchange),

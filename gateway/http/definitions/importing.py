@@ -11,6 +11,7 @@ from keepwhile.actors.model.matchers import DELAYED, MATCHERS
 from keepwhile.actors.model.patterns import Pattern
 from keepwhile.actors.model.spelling import did_you_mean
 from keepwhile.actors.model.vocabulary import Code, Refused
+from keepwhile.gateway.bridges import values
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.message import storable
 from keepwhile.gateway.core.replica import Replica
@@ -41,7 +42,7 @@ _WORDS = (
     "backlog-quota-action",
     "inactive-delete",
 )
-_FOREIGN_POLICY_KEYS = ("ha-", "federation-", "shards-")
+_FOREIGN_POLICY_KEYS = ("ha-", "shards-")
 
 
 class Unsupported(Exception):
@@ -196,7 +197,12 @@ class Plan:
         self._add(records.TopicPermission(entry.user, vhost, entry.exchange, *patterns))
 
     def _parameters(self, entry: schema.RuntimeParameter) -> None:
-        raise Unsupported(f"the component '{entry.component}' is not supported")
+        vhost, value = self._vhost(entry.vhost), storable(entry.value)
+        record = values.record(self._replica, vhost, entry.component, entry.name, value)
+        self._add(record)
+        for uri in values.uris_of(record):
+            if uri.user is not None and uri.password is None:
+                self._note(self.warnings, f"{uri.shown} has no password; exports leave it out")
 
     def _global_parameters(self, entry: schema.GlobalParameter) -> None:
         schema.check_global_parameter(entry.name)

@@ -28,12 +28,6 @@ class ValueBody(Struct):
     value: Any
 
 
-def _check_policymaker(context: Context, vhost: str) -> None:
-    context.vhost(vhost)
-    if not context.has(Role.ADMINISTRATOR):
-        context.rights(vhost).check_vhost()
-
-
 @route("GET", "/api/policies")
 @route("GET", "/api/policies/{vhost}")
 async def list_policies(context: Context, vhost: str | None = None) -> list[Json]:
@@ -53,7 +47,7 @@ async def get_policy(context: Context, vhost: str, name: str) -> Json:
 @route("PUT", P, 201, 204, role=Role.POLICYMAKER)
 async def put_policy(context: Context, vhost: str, name: str, body: PolicyBody) -> Answer:
     """Create or replace a policy. It takes effect at once."""
-    _check_policymaker(context, vhost)
+    context.check_policymaker(vhost)
     policy = Policy(vhost, name, body.pattern, body.definition, body.apply_to, body.priority)
     return await context.put(policy)
 
@@ -61,7 +55,7 @@ async def put_policy(context: Context, vhost: str, name: str, body: PolicyBody) 
 @route("DELETE", P, 204, role=Role.POLICYMAKER)
 async def delete_policy(context: Context, vhost: str, name: str) -> None:
     """Delete a policy."""
-    _check_policymaker(context, vhost)
+    context.check_policymaker(vhost)
     await get_policy(context, vhost, name)
     await remove(context, ("policy", vhost, name), False)
 
@@ -143,7 +137,6 @@ async def delete_global_parameter(context: Context, name: str) -> None:
     await remove(context, _parameter(context, shapes.GLOBAL, name).path, False)
 
 
-@route("GET", "/api/parameters")
 @route("GET", "/api/operator-policies")
 @route("GET", "/api/vhost-limits")
 @route("GET", "/api/user-limits")

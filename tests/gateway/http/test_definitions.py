@@ -128,7 +128,7 @@ def test_a_mistake_gets_its_place_and_nothing_is_imported(api, old, new, told):
 
 def test_what_cannot_be_honoured_is_named_and_can_be_skipped(api):
     document = {
-        "parameters": [{"component": "shovel", "name": "s", "value": {"src-uri": "amqp://u:pw@"}}],
+        "parameters": [{"component": "sharding", "name": "s", "value": {"uri": "amqp://u:pw@"}}],
         "policies": [
             {"name": "p", "pattern": "", "definition": {"ha-mode": "all", "max-length": 9}}
         ],
@@ -139,7 +139,7 @@ def test_what_cannot_be_honoured_is_named_and_can_be_skipped(api):
     refused = api.call("POST", "/api/definitions/~", document)
     assert refused.status == 400
     for word, problem in zip(
-        ("shovel", "ha-mode", "x-random", "dice"), refused.json["unsupported"], strict=True
+        ("sharding", "ha-mode", "x-random", "dice"), refused.json["unsupported"], strict=True
     ):
         assert word in problem
     assert "pw@" not in refused.text

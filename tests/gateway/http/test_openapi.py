@@ -16,9 +16,11 @@ from tests.harness.http import Api, operations
 DOCS = Path(__file__).parents[3] / "docs"
 TAGS = ("management", "policymaker", "monitoring")
 RIGHTS = {"configure": ".*", "write": ".*", "read": ".*"}
+SHOVEL = {"src-uri": "amqp:///v", "src-queue": "from", "dest-uri": "amqp:///v", "dest-queue": "to"}
 BODIES = {
     "ExchangeBody": {"type": "x-delayed-message", "arguments": {"x-delayed-type": "topic"}},
     "PublishBody": {"routing_key": "k", "payload": "m"},
+    "DryRunBody": {"routing_key": "k"},
     "GetBody": {"ackmode": "ack_requeue_true"},
     "BindingBody": {"routing_key": "k"},
     "SeekBody": {"position": "first"},
@@ -30,8 +32,12 @@ BODIES = {
     "PolicyBody": {"pattern": "q", "definition": {"max-length": 9}},
     "ClusterSettings": {"url": "tcp://127.0.0.1:1"},
     "ValueBody": {"value": 1},
+<<<<<<< HEAD
     "NameBody": {"name": "c"},
     "UsersBody": {"users": ["nobody"]},
+=======
+    "ParameterBody": {"value": SHOVEL},
+>>>>>>> 93d0c32 (Add shovels, federation and MQTT bridges)
     "Advance": {"advance_seconds": 0},
 }
 # What `{name}` is, by the word that follows /api/.
@@ -72,6 +78,7 @@ class World:
                 "permissions": [{"user": user, "vhost": "v", **RIGHTS} for user in ("u", "guest")],
                 "topic_permissions": [{"user": "u", "vhost": "v", **BODIES["TopicPermissionBody"]}],
                 "global_parameters": [{"name": "q", "value": 1}],
+                "parameters": [{"vhost": "v", "component": "shovel", "name": "q", "value": SHOVEL}],
                 "keepwhile_clusters": [{"name": "q", **BODIES["ClusterSettings"]}],
                 "policies": [{"vhost": "v", "name": "q", **BODIES["PolicyBody"]}],
                 "exchanges": [{"vhost": "v", "name": "x", **BODIES["ExchangeBody"]}],
@@ -85,7 +92,17 @@ class World:
         values = {"vhost": "v", "user": "u", "exchange": "x", "source": "x", "destination": "q"}
         values |= {"kind": "q", "properties_key": "k", "subscription": "s", "protocols": "amqp"}
         values |= {"name": NAMES.get(subject, "q"), "port": api.broker.http_port}
+<<<<<<< HEAD
         values |= {"within": 1, "unit": "days"}
+=======
+        values |= {"component": "shovel"}
+        if "{link}" in template:
+            upstream = {"uri": api.broker.amqp_url}
+            api.put("/api/parameters/federation-upstream/v/u", {"value": upstream})
+            federated = {"pattern": "^x$", "definition": {"federation-upstream": "u"}}
+            api.put("/api/policies/v/federated", federated)
+            values |= {"link": api.get("/api/federation-links")[0]["id"], "node": "gateway-0"}
+>>>>>>> 93d0c32 (Add shovels, federation and MQTT bridges)
         if "{subscription}" in template:
             api.put("/api/topics/v/q/subscriptions/s")
         if "{id}" in template:

@@ -1,0 +1,126 @@
+"""Runs the bridges that the tree asks for, in the gateway that has been there longest."""
+
+import asyncio
+import logging
+from typing import Any
+
+from keepwhile.actors.link.commands import Delete
+from keepwhile.actors.model.records import Gateway, Topic
+from keepwhile.gateway.bridges import values
+from keepwhile.gateway.bridges.bridge import Bridge, Identity
+from keepwhile.gateway.bridges.wanted import OWN_QUEUE_PREFIX, Definition, own_queues, wanted
+from keepwhile.gateway.core.core import Core
+from keepwhile.gateway.core.turns import TICK_MS
+
+log = logging.getLogger(__name__)
+
+_STOP_SECONDS = 1
+
+
+class Bridges:
+    """The store removes a dead gateway from the tree, and so the next one takes over."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._running: dict[Identity, tuple[Definition, Bridge]] = {}
+        self._wanted: dict[Identity, Definition] = {}
+        self._kept_queues: set[tuple[str, str]] | None = None
+        self._restarts: set[Identity] = set()
+        self._task = core.spawn(self._follow())
+        core.methods["bridges"] = self._report
+        core.methods["restart_bridge"] = self._restart
+        core.methods["is_consumed"] = self._is_consumed
+
+    async def stop(self) -> None:
+        self._task.cancel()
+        tasks = [bridge.task for _, bridge in self._running.values()]
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            await asyncio.wait(tasks, timeout=_STOP_SECONDS)
+
+    async def _report(self, identities: list[list[str]]) -> list[dict[str, Any] | None]:
+        async def one(identity: Identity) -> dict[str, Any] | None:
+            running = self._running.get(identity)
+            return await running[1].report() if running else None
+
+        return await asyncio.gather(*(one(Identity(*each)) for each in identities))
+
+    def _restart(self, identity: list[str]) -> None:
+        self._restarts.add(Identity(*identity))
+
+    def _is_consumed(self, queue_id: int) -> bool:
+        consumers = self._core.services.consumers.by_topic.get(queue_id, {}).values()
+        return any(each.attached and "x-purpose" not in each.arguments for each in consumers)
+
+    def _is_in_charge(self) -> bool:
+        oldest = min(self._core.replica.all(Gateway), key=lambda node: node[0], default=None)
+        return (
+            oldest is not None and oldest[1].incarnation == self._core.stores.identity.incarnation
+        )
+
+    async def _follow(self) -> None:
+        seen = None
+        while True:
+            in_charge = self._is_in_charge()
+            now = self._core.replica.routing_version if in_charge else None
+            if now != seen or self._restarts:
+                try:
+                    await self._reconcile(in_charge)
+                except Exception:
+                    log.exception("cannot bring the bridges up to date")
+                seen = now
+            await asyncio.sleep(TICK_MS / 1000)
+
+    async def _reconcile(self, in_charge: bool) -> None:
+        if in_charge:
+            self._wanted = await wanted(self._core.replica)
+        own = self._wanted if in_charge else {}
+        restarts, self._restarts = self._restarts, set()
+        stale = [
+            identity
+            for identity, (definition, _) in self._running.items()
+            if own.get(identity) != definition or identity in restarts
+        ]
+        tasks = [self._running[identity][1].task for identity in stale]
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            await asyncio.wait(tasks)  # Else a successor could overtake the last batch.
+        for identity in stale:
+            del self._running[identity]
+        for identity, definition in own.items():
+            if identity not in self._running:
+                self._running[identity] = definition, self._start(identity, definition)
+        if in_charge:
+            await self._delete_unused_queues()
+        else:
+            self._kept_queues = None
+
+    def _start(self, identity: Identity, definition: Definition) -> Bridge:
+        # The client libraries are slow to import, and most brokers have no bridge.
+        if isinstance(definition, values.MqttBridge):
+            from keepwhile.gateway.bridges.mqtt_bridge import MqttBridge
+
+            return MqttBridge(self._core, identity, definition)
+        from keepwhile.gateway.bridges.federation import ExchangeLink, QueueLink
+        from keepwhile.gateway.bridges.shovel import Shovel
+
+        if isinstance(definition, values.Shovel):
+            return Shovel(self._core, identity, definition)
+        if definition.type == "queue":
+            return QueueLink(self._core, identity, definition)
+        return ExchangeLink(self._core, identity, definition, lambda: identity in self._wanted)
+
+    async def _delete_unused_queues(self) -> None:
+        kept = {queue for each in self._wanted.items() for queue in own_queues(*each)}
+        if kept == self._kept_queues:
+            return
+        unused = [
+            queue_id
+            for queue_id, queue in self._core.replica.all(Topic)
+            if queue.name.startswith(OWN_QUEUE_PREFIX) and (queue.vhost, queue.name) not in kept
+        ]
+        for queue_id in unused:
+            await self._core.ask(Delete(queue_id, "its bridge was deleted"))
+        self._kept_queues = kept
