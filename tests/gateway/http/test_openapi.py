@@ -32,12 +32,9 @@ BODIES = {
     "PolicyBody": {"pattern": "q", "definition": {"max-length": 9}},
     "ClusterSettings": {"url": "tcp://127.0.0.1:1"},
     "ValueBody": {"value": 1},
-<<<<<<< HEAD
     "NameBody": {"name": "c"},
     "UsersBody": {"users": ["nobody"]},
-=======
     "ParameterBody": {"value": SHOVEL},
->>>>>>> 93d0c32 (Add shovels, federation and MQTT bridges)
     "Advance": {"advance_seconds": 0},
 }
 # What `{name}` is, by the word that follows /api/.
@@ -92,9 +89,7 @@ class World:
         values = {"vhost": "v", "user": "u", "exchange": "x", "source": "x", "destination": "q"}
         values |= {"kind": "q", "properties_key": "k", "subscription": "s", "protocols": "amqp"}
         values |= {"name": NAMES.get(subject, "q"), "port": api.broker.http_port}
-<<<<<<< HEAD
         values |= {"within": 1, "unit": "days"}
-=======
         values |= {"component": "shovel"}
         if "{link}" in template:
             upstream = {"uri": api.broker.amqp_url}
@@ -102,7 +97,6 @@ class World:
             federated = {"pattern": "^x$", "definition": {"federation-upstream": "u"}}
             api.put("/api/policies/v/federated", federated)
             values |= {"link": api.get("/api/federation-links")[0]["id"], "node": "gateway-0"}
->>>>>>> 93d0c32 (Add shovels, federation and MQTT bridges)
         if "{subscription}" in template:
             api.put("/api/topics/v/q/subscriptions/s")
         if "{id}" in template:
