@@ -1,84 +1,33 @@
 """The asyncio client. The blocking one runs it on a thread."""
 
 import asyncio
+import json
 import math
 import os
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 
 from keepwhile.actors.link.curve import KeyPair, key_bytes, read_key_file
 from keepwhile.actors.model import native
+from keepwhile.actors.model.arguments import spelling_warnings
 from keepwhile.actors.model.messages import Messages
 from keepwhile.actors.model.native import Properties, QueueInfo
 from keepwhile.actors.model.vocabulary import QueueType, SubscriptionType
 from keepwhile.client import publishing
-from keepwhile.client.engine import ConnectionLost, Engine
+from keepwhile.client.address import parse_address
+from keepwhile.client.consumer import AsyncConsumer, StartingConsumer
+from keepwhile.client.engine import ConnectionLost, Engine, log
 from keepwhile.client.link import Link
-from keepwhile.client.messages import Batch, Inbox, Message, peeked
+from keepwhile.client.messages import Inbox, Message, peeked
 from keepwhile.client.publishing import BatchResult, Place, PropertyOptions, PublishResult
+from keepwhile.client.replies import Replies
 
 R = TypeVar("R")
 
 DEFAULT_ADDRESS = "tcp://127.0.0.1:5570"
-
-
-class AsyncConsumer:
-    """Made by `AsyncClient.consume`. Iterate over it for messages, or over `batches()`."""
-
-    def __init__(self, link: Link, inbox: Inbox, idle_seconds: float | None) -> None:
-        self._link = link
-        self._inbox = inbox
-        self._idle_seconds = idle_seconds
-        self._changed = asyncio.Event()
-        inbox.on_change = self._changed.set
-
-    @property
-    def active(self) -> bool:
-        """False while it stands by in a failover subscription."""
-        return self._inbox.active
-
-    async def receive(self, timeout: float | None = None) -> Message | None:
-        """The next message, or None after `timeout` seconds, or once it is cancelled."""
-        return self._inbox.take_message() if await self._wait(timeout) else None
-
-    async def receive_batch(self, timeout: float | None = None) -> Batch | None:
-        """As `receive`, with all the messages that arrived together with the next one."""
-        return self._inbox.take_batch() if await self._wait(timeout) else None
-
-    async def _wait(self, timeout: float | None) -> bool:
-        inbox = self._inbox
-        if not inbox.has_ready:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    while not inbox.has_ready and not inbox.ended:
-                        self._changed.clear()
-                        await self._changed.wait()
-            if inbox.error is not None:
-                raise inbox.error
-        return inbox.has_ready
-
-    async def __aiter__(self) -> AsyncIterator[Message]:
-        while message := self._inbox.take_message() or await self.receive(self._idle_seconds):
-            yield message
-
-    async def batches(self) -> AsyncIterator[Batch]:
-        while batch := await self.receive_batch(self._idle_seconds):
-            yield batch
-
-    async def cancel(self) -> None:
-        """Stops it. Messages that it has handed out can still be settled; the rest go back."""
-        if not self._inbox.ended:
-            await self._link.wait(self._link.cancel(self._inbox))
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.cancel()
 
 
 class AsyncClient:
@@ -108,11 +57,13 @@ class AsyncClient:
             self._curve = (key if isinstance(key, KeyPair) else read_key_file(key), server_key)
         elif key is not None or server_key is not None:
             raise ValueError("CURVE needs both key and server_key")
+        given = parse_address(address)
+        user = user if given.user is None else given.user
+        password = password if given.password is None else given.password
+        vhost = given.vhost or vhost
         hello = native.Hello(native.VERSION, user, password, vhost, name, heartbeat_seconds)
         self._engine = Engine(
-            address if "://" in address else f"tcp://{address}",
-            hello,
-            math.inf if reconnect_seconds is None else reconnect_seconds,
+            given.endpoint, hello, math.inf if reconnect_seconds is None else reconnect_seconds
         )
         if on_blocked is not None:
             # It is called from the loop, so that its mistakes cannot upset the engine.
@@ -120,6 +71,9 @@ class AsyncClient:
         self._timeout = timeout
         self._link: Link | None = None
         self._unconfirmed: set[asyncio.Future[Any]] = set()
+        self._replies: Replies | None = None
+        self._making_replies = asyncio.Lock()
+        self._awaitable = True  # Whether the result of settling a message can be awaited.
 
     @staticmethod
     def _call_soon(callback: Callable[[], None]) -> None:
@@ -193,6 +147,8 @@ class AsyncClient:
     ) -> QueueInfo:
         """Creates a queue, unless an equivalent one exists. Without a name it gets a random one."""
         arguments = {**(arguments or {}), **({"x-queue-type": type} if type else {})}
+        for warning in spelling_warnings(arguments):
+            log.warning("%s", warning)
         # The broker's generated names cannot be declared again after a reconnect.
         queue = queue or f"client.gen-{secrets.token_urlsafe(16)}"
         return await self._ask(
@@ -281,6 +237,31 @@ class AsyncClient:
         )
         return results[0]
 
+    async def publish_json(
+        self,
+        routing_key: str,
+        value: object,
+        *,
+        exchange: str = "",
+        persistent: bool = True,
+        key: str | None = None,
+        producer: str | None = None,
+        sequence: int | None = None,
+        **properties: Unpack[PropertyOptions],
+    ) -> PublishResult:
+        """As `publish`, with a value that is sent as JSON. `Message.json` reads it."""
+        properties.setdefault("content_type", "application/json")
+        return await self.publish(
+            routing_key,
+            json.dumps(value, allow_nan=False),
+            exchange=exchange,
+            persistent=persistent,
+            key=key,
+            producer=producer,
+            sequence=sequence,
+            **properties,
+        )
+
     async def publish_batch(
         self,
         routing_key: str | Sequence[str],
@@ -358,7 +339,7 @@ class AsyncClient:
 
     # Consuming.
 
-    async def consume(
+    def consume(
         self,
         queue: str,
         *,
@@ -370,9 +351,8 @@ class AsyncClient:
         compacted: bool = False,
         priority: int = 0,
         ack_timeout_seconds: float | None = None,
-    ) -> AsyncConsumer:
+    ) -> StartingConsumer:
         """Starts a consumer. Iterating over it ends after `idle_seconds` without a message."""
-        link = await self._connected()
         request = native.Consume(
             self._engine.next_consumer(),
             queue,
@@ -384,7 +364,11 @@ class AsyncClient:
             priority=priority,
             timeout_ms=None if ack_timeout_seconds is None else int(ack_timeout_seconds * 1000),
         )
-        inbox = Inbox(request.consumer, request, link.settled)
+        return StartingConsumer(self._start(request, idle_seconds))
+
+    async def _start(self, request: native.Consume, idle_seconds: float | None) -> AsyncConsumer:
+        link = await self._connected()
+        inbox = Inbox(request.consumer, request, link.settled, self._awaitable)
         await link.ask(request, inbox)
         return AsyncConsumer(link, inbox, idle_seconds)
 
@@ -398,9 +382,48 @@ class AsyncClient:
     ) -> list[Message]:
         """Up to `count` ready messages, which must be settled."""
         link = await self._connected()
-        inbox = Inbox(self._engine.next_consumer(), None, link.settled)
+        inbox = Inbox(self._engine.next_consumer(), None, link.settled, self._awaitable)
         await link.ask(native.Get(inbox.number, queue, count, subscription), inbox)
         return list(iter(inbox.take_message, None))
+
+    # Request and reply.
+
+    async def request(
+        self,
+        routing_key: str,
+        body: bytes | str,
+        *,
+        exchange: str = "",
+        timeout: float | None = 30,
+        **properties: Unpack[PropertyOptions],
+    ) -> Message:
+        """Publishes a message and returns its reply. Raises `NotAccepted` or `TimeoutError`."""
+        async with self._making_replies:
+            if self._replies is None or self._replies.ended:
+                queue = (await self.declare_queue(durable=False, exclusive=True)).name
+                self._replies = Replies(queue, (await self.consume(queue))._inbox)
+            replies = self._replies
+        with replies.expect() as (correlation_id, reply):
+            properties.update({"reply_to": replies.queue, "correlation_id": correlation_id})
+            (await self.publish(routing_key, body, exchange=exchange, **properties)).check()
+            try:
+                return await asyncio.wait_for(reply, timeout)
+            except TimeoutError:
+                raise TimeoutError(f"no reply from '{routing_key}' within {timeout:g} s") from None
+
+    async def reply(
+        self, request: Message, body: bytes | str, **properties: Unpack[PropertyOptions]
+    ) -> PublishResult:
+        """Answers a message where it asks to be answered. It does not acknowledge it."""
+        asked = request.properties
+        if asked.correlation_id is not None:
+            properties.setdefault("correlation_id", asked.correlation_id)
+        if asked.reply_to:
+            return await self.publish(asked.reply_to, body, **properties)
+        if asked.reply_topic:
+            key = asked.reply_topic.replace("/", ".")
+            return await self.publish(key, body, exchange="amq.topic", **properties)
+        raise ValueError("the message has neither reply_to nor reply_topic")
 
     # Topics as logs.
 

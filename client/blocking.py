@@ -13,7 +13,8 @@ from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from keepwhile.actors.link.curve import KeyPair
-from keepwhile.client.asynchronous import DEFAULT_ADDRESS, AsyncClient, AsyncConsumer
+from keepwhile.client.asynchronous import DEFAULT_ADDRESS, AsyncClient
+from keepwhile.client.consumer import AsyncConsumer
 from keepwhile.client.engine import ConnectionLost
 from keepwhile.client.messages import Batch, Message
 from keepwhile.client.publishing import BatchResult
@@ -184,6 +185,7 @@ class Client:
             heartbeat_seconds=heartbeat_seconds,
             on_blocked=on_blocked,
         )
+        self._client._awaitable = False
         self._worker = _Worker()
         # This also runs when the program ends, so that its last acks are not lost.
         self._finalize = weakref.finalize(self, self._worker.stop, self._client)
@@ -228,11 +230,14 @@ class Client:
     bind = _blocking(AsyncClient.bind)
     unbind = _blocking(AsyncClient.unbind)
     publish = _blocking(AsyncClient.publish)
+    publish_json = _blocking(AsyncClient.publish_json)
     publish_batch = _blocking(AsyncClient.publish_batch)
     submit = _converting(AsyncClient.submit, _thread_safe)
     consume = _converting(AsyncClient.consume, Consumer)
     get = _blocking(AsyncClient.get)
     get_many = _blocking(AsyncClient.get_many)
+    request = _blocking(AsyncClient.request)
+    reply = _blocking(AsyncClient.reply)
     subscribe = _blocking(AsyncClient.subscribe)
     unsubscribe = _blocking(AsyncClient.unsubscribe)
     seek = _blocking(AsyncClient.seek)

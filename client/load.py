@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from keepwhile.client.asynchronous import AsyncClient, AsyncConsumer
+from keepwhile.client.asynchronous import AsyncClient
+from keepwhile.client.consumer import AsyncConsumer
 from keepwhile.client.engine import ConnectionLost
 from keepwhile.client.ledger import STREAM_SHIFT, Ledger
 from keepwhile.client.publishing import BatchResult

@@ -3,11 +3,12 @@
 Acknowledging does no I/O, and is safe from any thread.
 """
 
+import json
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from itertools import count, takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from msgspec import msgpack
 
@@ -16,6 +17,26 @@ from keepwhile.actors.model.native import Consume, Properties, Run, Settle, Sett
 _RANGES_PER_SETTLE_MAX = 10_000
 _serials = count()
 _decode_properties = msgpack.Decoder(Properties).decode
+
+
+if TYPE_CHECKING:
+    _Truth = bool
+else:
+    _Truth = int  # Python has no subclasses of bool.
+
+
+class Settled(_Truth):  # type: ignore[misc]
+    """True or False, in a form that an asyncio program may await. It need not: nothing waits."""
+
+    def __await__(self) -> Generator[None, None, bool]:
+        yield from ()
+        return bool(self)
+
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
+_SETTLED = (Settled(False), Settled(True))
 
 
 class _ReceivedRun:
@@ -47,7 +68,7 @@ class _Settleable:
         """Whether it may have been delivered before."""
         return self._held.run.redelivered
 
-    def ack(self, *, cumulative: bool = False) -> bool:
+    def ack(self, *, cumulative: bool = False) -> Settled:
         """Done with it; with `cumulative`, also with all that this consumer received before it.
 
         Like `nack` and `reject`, returns False if there was nothing to settle: it was settled
@@ -55,19 +76,20 @@ class _Settleable:
         """
         return self._settle("ack", cumulative)
 
-    def nack(self) -> bool:
+    def nack(self) -> Settled:
         """Puts it back, to be delivered again."""
         return self._settle("nack", False)
 
-    def reject(self) -> bool:
+    def reject(self) -> Settled:
         """Dead-letters it, or drops it if its queue has no dead-letter exchange."""
         return self._settle("reject", False)
 
-    def _settle(self, outcome: Settlement, cumulative: bool) -> bool:
+    def _settle(self, outcome: Settlement, cumulative: bool) -> Settled:
         inbox = self._held.inbox
-        return inbox is not None and inbox.settle(
-            self._held, self._first, self._end, outcome, cumulative
-        )
+        if inbox is None:
+            return cast(Settled, False)
+        found = inbox.settle(self._held, self._first, self._end, outcome, cumulative)
+        return _SETTLED[found] if inbox.awaitable else cast(Settled, found)
 
 
 class Message(_Settleable):
@@ -83,6 +105,10 @@ class Message(_Settleable):
     @property
     def text(self) -> str:
         return self.body.decode()
+
+    def json(self) -> Any:
+        """The body, read as JSON."""
+        return json.loads(self.body)
 
     @property
     def properties(self) -> Properties:
@@ -160,9 +186,14 @@ class Inbox:
     """What was delivered under one consumer number. `request` is None for a `get`."""
 
     def __init__(
-        self, number: int, request: Consume | None, on_settled: Callable[["Inbox"], None]
+        self,
+        number: int,
+        request: Consume | None,
+        on_settled: Callable[["Inbox"], None],
+        awaitable: bool = False,
     ) -> None:
         self.number = number
+        self.awaitable = awaitable
         self.request = request
         self.on_change: Callable[[], None] = lambda: None
         self.active = True

@@ -1,6 +1,7 @@
 """Turning messages into publish requests, and the answers into results."""
 
 import asyncio
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -52,6 +53,9 @@ class PublishResult:
     duplicate: bool = False  # A queue knew its producer and sequence. That counts as accepted.
     resent: bool = False  # It was sent again after a reconnect, so a queue may have it twice.
     error: Refused | None = None
+    # These two say where an unroutable message was sent.
+    exchange: str | None = field(default=None, compare=False)
+    routing_key: str | None = field(default=None, compare=False)
 
     @property
     def accepted(self) -> bool:
@@ -110,14 +114,22 @@ class BatchResult(Sequence[PublishResult]):
 class NotAccepted(Exception):
     def __init__(self, result: PublishResult) -> None:
         causes = [rejection.description for rejection in result.rejections]
-        super().__init__(str(result.error or "; ".join(causes) or "no queue matched the message"))
+        super().__init__(str(result.error or "; ".join(causes) or _unmatched(result)))
         self.result = result
 
 
-def _record(
-    result: BatchResult, span: range, answer: list[Problem] | Refused, resent: bool
-) -> None:
-    """Enters the answer to the request that carried the messages in `span`."""
+def _unmatched(result: PublishResult) -> str:
+    if result.exchange is None:
+        return "no queue matched the message"
+    key = f"no queue matched the routing key '{result.routing_key}'"
+    if result.exchange:
+        return f"{key} in the exchange '{result.exchange}'"
+    return f"{key}; without an exchange, the key is a queue's name"
+
+
+def _record(result: BatchResult, span: range, call: Call, answer: list[Problem] | Refused) -> None:
+    """Enters the answer to the call that carried the messages in `span`."""
+    resent, request = call.resent, call.request
     if isinstance(answer, Refused):
         result.problems.update(dict.fromkeys(span, PublishResult(resent=resent, error=answer)))
         return
@@ -131,7 +143,11 @@ def _record(
             resent,
             problem.error.exception() if problem.error else None,
         )
-        result.problems.update({span[index]: fate for index in problem.indexes})
+        for index in problem.indexes:
+            if problem.unroutable and isinstance(request, Publish):
+                key = request.routing_keys[index % len(request.routing_keys)]
+                fate = dataclasses.replace(fate, exchange=request.exchange, routing_key=key)
+            result.problems[span[index]] = fate
 
 
 def log_headers(key: str | None, producer: str | None, sequence: int | None) -> dict[str, Any]:
@@ -265,7 +281,7 @@ class PendingBatch:
             self._finish(answer)
             return
         result = self._result
-        _record(result, span, answer, self.calls[index].resent)
+        _record(result, span, self.calls[index], answer)
         self._unanswered -= 1
         if not self._unanswered:
             # If nothing was published, for a missing exchange say, that is no result but an error.
