@@ -16,13 +16,19 @@ DEV := .venv/.dev
 FUZZ := .venv/.fuzz
 endif
 
-.PHONY: run compiled dev test test-long test-compiled test-install lint format typecheck bench chaos cluster-chaos neighbours differential fuzz simulation clean
+.PHONY: run compiled wheel dev test test-long test-compiled test-install lint format typecheck bench chaos cluster-chaos neighbours differential fuzz simulation clean
 
 run: compiled
 	@PYTHONPATH=$(abspath $(COMPILED)) exec $(BIN)/keepwhile up $(ARGS)
 
 compiled: $(RUNTIME)
 	@$(BIN)/python -m buildtools.refresh $(COMPILED)
+
+wheel: $(RUNTIME)
+	rm -f dist/keepwhile-*.whl
+	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir dist .
+	@$(BIN)/python -m zipfile -l dist/keepwhile-*.whl | grep -q '__mypyc.*\.so' || \
+		{ echo "The wheel is not compiled: that needs a C compiler and Python's headers."; exit 1; }
 
 dev: $(DEV)
 
