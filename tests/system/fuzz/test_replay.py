@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from keepwhile.actors.model.vocabulary import Encoding
+from keepwhile.gateway.contents import register_contents
+from keepwhile.gateway.core import encodings
 from keepwhile.gateway.core.engine import Engine
 from keepwhile.gateway.core.session import Session
-from keepwhile.gateway.stomp import content
 from keepwhile.gateway.stomp.connection import StompConnection
 from tests.harness.stomp import connect_frame, frame
 from tests.system.fuzz.lab import PAUSE, Finding, Lab, play
@@ -65,6 +67,8 @@ def test_a_fault_that_the_core_catches_is_a_finding(monkeypatch):
 
 @pytest.mark.interpreted
 def test_a_message_that_cannot_be_converted_is_a_finding(monkeypatch):
-    monkeypatch.setattr(content, "decode", lambda *_: [].pop())
+    register_contents()
+    broken = encodings.Content(lambda *_: [].pop(), encodings.content(Encoding.STOMP).encode)
+    monkeypatch.setattr(encodings, "content", lambda _encoding: broken)
     with pytest.raises(IndexError):
         play("stomp", [connect_frame() + frame("SEND", {"destination": "q"})])
