@@ -16,7 +16,7 @@ DEV := .venv/.dev
 FUZZ := .venv/.fuzz
 endif
 
-.PHONY: run compiled wheel dev test test-long test-compiled test-install lint format typecheck bench chaos cluster-chaos neighbours differential fuzz simulation clean
+.PHONY: run compiled wheel dev test test-long test-compiled test-install test-rabbitmq lint format typecheck bench chaos cluster-chaos neighbours differential fuzz simulation clean
 
 run: compiled
 	@PYTHONPATH=$(abspath $(COMPILED)) exec $(BIN)/keepwhile up $(ARGS)
@@ -41,6 +41,9 @@ test-long: $(DEV)
 test-compiled: $(DEV) compiled
 	@if cat $(COMPILED)/keepwhile/interpreted.txt 2>/dev/null; then echo; exit 1; fi
 	$(ON_BUILD) $(PYTEST) -o pythonpath="$(COMPILED) ." -m "not install and not interpreted" $(ARGS)
+
+test-rabbitmq: $(DEV)
+	$(BIN)/python -m pytest tests/gateway/bridges/with_rabbitmq.py $(ARGS)
 
 test-install: $(DEV)
 	$(BIN)/python -m pytest -m install tests/system/test_install.py $(ARGS)

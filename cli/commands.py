@@ -30,6 +30,7 @@ SECTIONS = {
         "vhosts": "keepwhile.cli.admin.accounts:vhosts",
         "connections": "keepwhile.cli.admin.accounts:connections",
         "definitions": "keepwhile.cli.admin.broker:definitions",
+        "migrate": "keepwhile.cli.migrate.group:migrate",
         "jobs": "keepwhile.cli.admin.broker:jobs",
         "feature-flags": "keepwhile.cli.admin.broker:feature_flags",
         "stores": "keepwhile.cli.admin.broker:stores",

@@ -9,6 +9,7 @@ import click
 from keepwhile.cli.admin import output
 from keepwhile.cli.admin.api import Api, Exit, Failure, Json, path
 from keepwhile.cli.admin.remote import Subject, named, pairs, remote, secret
+from keepwhile.cli.migrate.rabbitmq_plan import locked_out
 from keepwhile.cli.progress import progress_bar
 
 
@@ -155,6 +156,13 @@ def export(api: Api, file: str) -> None:
     """Write the broker's definitions, or those of --vhost, to FILE or standard output."""
     with progress_bar("Exporting"):
         document = api.get(_definitions_path(api))
+    if names := [f"'{user['name']}'" for user in locked_out(document)]:
+        output.say(
+            f"warning: importing this into RabbitMQ would lock out {', '.join(names[:20])}"
+            f"{' and others' if len(names) > 20 else ''}, whose passwords were set here; "
+            "`keepwhile migrate rabbitmq --back` leaves their passwords there alone",
+            err=True,
+        )
     if file == "-":
         output.print_json(document)
         return

@@ -13,6 +13,7 @@ _BYTES_MAX = 64 * MIB
 
 class ImportQuery(Struct):
     skip_unsupported: bool = False
+    dry_run: bool = False
 
 
 @route("GET", "/api/definitions", role=ADMIN)
@@ -31,12 +32,13 @@ async def export_definitions(context: Context, vhost: str | None = None) -> Json
 async def import_definitions(
     context: Context, query: ImportQuery, body: bytes, vhost: str | None = None
 ) -> Answer:
-    """Import all of a definitions document, or nothing."""
+    """Import all of a definitions document, or nothing. `dry_run` only checks the document."""
     if vhost is not None:
         context.vhost(vhost)
     try:
         plan = await importing.plan(context.core, body, vhost, query.skip_unsupported)
-        await importing.apply(context.core, plan)
+        if not query.dry_run:
+            await importing.apply(context.core, plan)
     except importing.Rejected as error:
         more = {"mistakes": error.mistakes, "unsupported": error.unsupported}
         raise bad_request(str(error), **more) from None

@@ -1,0 +1,13 @@
+"""The `migrate` commands."""
+
+import click
+
+from keepwhile.cli.migrate.rabbitmq import rabbitmq
+
+
+@click.group()
+def migrate() -> None:
+    """Move in from another broker."""
+
+
+migrate.add_command(rabbitmq)
