@@ -60,16 +60,16 @@ export function wholeNumber(text, what) {
 
 export const jsonText = (value) => (Object.keys(value ?? {}).length ? json.stringify(value, 2) : "");
 
-/** Calls `submit` with the fields' values, one call at a time, and shows what it throws. */
+/** Calls `submit` with the fields' values and the button's label, and shows what it throws. */
 export function form(fields, buttons, submit) {
   const problem = h("div");
   const onsubmit = async (event) => {
     event.preventDefault();
-    const pressed = event.target.querySelector("[type=submit]");
+    const pressed = event.submitter;
     pressed.disabled = true;
     patch(problem);
     try {
-      await submit(Object.fromEntries(new FormData(event.target)));
+      await submit(Object.fromEntries(new FormData(event.target)), pressed.textContent);
     } catch (error) {
       patch(problem, h("p.notice.bad", { role: "alert" }, error.message));
     }

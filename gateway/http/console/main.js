@@ -5,54 +5,12 @@ import { field, form, input, submitButton } from "./dialogs.js";
 import { h, patch, svg } from "./dom.js";
 import * as format from "./format.js";
 import * as json from "./json.js";
-import { connections } from "./pages/connections.js";
-import { delayed } from "./pages/delayed.js";
-import { exchange, exchanges } from "./pages/exchanges.js";
-import { jobs } from "./pages/jobs.js";
-import { overview } from "./pages/overview.js";
-import { publish } from "./pages/publish.js";
-import { routing } from "./pages/routing.js";
-import { topic } from "./pages/topic.js";
-import { topics } from "./pages/topics.js";
-import { why } from "./pages/why.js";
+import { PAGES } from "./pages.js";
 import { pulse } from "./pulse.js";
 import { View } from "./view.js";
 import { actions, button, notice, select } from "./widgets.js";
 
 const THEME = "keepwhile-theme";
-const PAGES = new Map(
-  Object.entries({
-    overview: { draw: overview, label: "Overview", icon: "M2 11h3l2.5-7 4 12 2.5-7h4" },
-    topics: { draw: topics, label: "Topics", icon: "M3 5h14M3 10h14M3 15h9" },
-    topic: { draw: topic, under: "topics" },
-    exchanges: { draw: exchanges, label: "Exchanges", icon: "M3 7h13l-3-3M17 13H4l3 3" },
-    exchange: { draw: exchange, under: "exchanges" },
-    routing: {
-      draw: routing,
-      label: "Routing",
-      icon: "M2 10h16M6 10c4 0 3-6 7-6h5M6 10c4 0 3 6 7 6h5",
-    },
-    publish: {
-      draw: publish,
-      label: "Publish",
-      right: "write",
-      icon: "M17 3 3 9l6 2 2 6zM17 3l-8 8",
-    },
-    delayed: { draw: delayed, label: "Delayed", icon: "M10 3a7 7 0 1 0 .01 0M10 6v4l3 2" },
-    why: { draw: why, label: "Rejections", icon: "M10 3 2 17h16zM10 9v3M10 14.5v.1" },
-    connections: {
-      draw: connections,
-      label: "Connections",
-      icon: "M7 2v4M13 2v4M5 6h10v3a5 5 0 0 1-10 0zM10 14v4",
-    },
-    jobs: {
-      draw: jobs,
-      label: "Jobs",
-      tags: ["monitoring"],
-      icon: "M16.5 7A7 7 0 1 0 17 11M17 3v4h-4",
-    },
-  }),
-);
 
 const app = document.getElementById("app");
 const brand = () => h("div.brand", {}, h("img", { src: "icon.svg", alt: "" }), "Keepwhile");
@@ -97,6 +55,12 @@ function menu(view) {
 function showFrame(vhosts) {
   const [links, chooser, alarms, content] = [h("nav"), h("div"), h("div"), h("div.page")];
   let view;
+  const offerVhosts = () => {
+    const page = PAGES.get(view.page).under ?? view.page;
+    const onchange = ({ target }) => view.go(page, { vhost: target.value });
+    const choice = select({ onchange }, [...new Set([...vhosts, view.vhost])], view.vhost);
+    patch(chooser, field("Virtual host", choice));
+  };
   const route = async () => {
     const [, name, query] = location.hash.match(/^#\/([a-z]*)\??(.*)$/) ?? [];
     const page = PAGES.has(name) ? name : "overview";
@@ -105,11 +69,10 @@ function showFrame(vhosts) {
     pulse.listener = null;
     for (const dialog of document.querySelectorAll("dialog")) dialog.close();
     view = new View(page, { vhost, ...Object.fromEntries(new URLSearchParams(query)) });
-    const { draw, under, label } = PAGES.get(page);
-    const onchange = ({ target }) => view.go(under ?? page, { vhost: target.value });
-    const choice = select({ onchange }, [...new Set([...vhosts, view.vhost])], view.vhost);
+    const { draw, label } = PAGES.get(page);
     document.title = `${label ?? view.parameters.name} · Keepwhile`;
-    chooser.replaceChildren(field("Virtual host", choice));
+    chooser.replaceChildren();
+    offerVhosts();
     content.replaceChildren();
     const visit = view;
     const problem = await visit.loadRights().catch((error) => error.message);
@@ -152,6 +115,7 @@ function showFrame(vhosts) {
     () => get(["vhosts"], { columns: "name" }),
     (rows) => {
       vhosts = rows.map((row) => row.name);
+      offerVhosts();
     },
     { pause: () => 10_000 },
   );

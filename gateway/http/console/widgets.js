@@ -127,7 +127,8 @@ export function searchBox(label, value, changed) {
 /** Options are texts, or pairs of a value and its text. */
 export function select(attributes, options, chosen) {
   const pairs = options.map((option) => (Array.isArray(option) ? option : [option, option]));
-  const option = ([value, text]) => h("option", { value, selected: value === chosen }, text);
+  const option = ([value, text]) =>
+    h("option", { value, selected: value === chosen, "data-key": value }, text);
   return h("select", attributes, pairs.map(option));
 }
 

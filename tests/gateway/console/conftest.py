@@ -70,7 +70,7 @@ class Console:
     def check(self):
         faults, self.faults = self.faults, []
         assert faults == []
-        assert all(url.startswith(self.url) for url in self.requests)
+        assert all(url.removeprefix("blob:").startswith(self.url) for url in self.requests)
 
 
 @pytest.fixture(scope="module")

@@ -165,14 +165,39 @@ def test_a_subscription_named_like_a_parent_folder_never_costs_its_topic(console
     assert len(api.get("/api/topics/~/log/subscriptions")) == 1
 
 
-def test_the_picture_draws_cycles(console, api):
+# The edges that run through a node, or through a label other than their own.
+STRAYING = """() => {
+  const boxes = [...document.querySelectorAll(".picture rect")];
+  const inside = ({ x, y }, box) =>
+    x > box.x + 1 && x < box.x + box.width - 1 && y > box.y && y < box.y + box.height;
+  return [...document.querySelectorAll(".edge .way")].filter((way) => {
+    const others = boxes.filter((box) => box.parentNode !== way.parentNode).map((b) => b.getBBox());
+    const steps = Array.from({ length: way.getTotalLength() / 3 }, (_, index) => index * 3);
+    return steps.some((step) => others.some((box) => inside(way.getPointAtLength(step), box)));
+  }).map((way) => way.parentNode.textContent);
+}"""
+
+
+def test_the_picture_keeps_arrows_clear_and_each_condition_on_its_own(console, api):
     api.declare("q")
-    for name in "ab":
-        api.put(f"/api/exchanges/~/{name}", {"type": "topic"})
-    for ends, key in (("a/e/b", "#"), ("b/e/a", "#"), ("b/q/q", "x"), ("b/q/q", "y")):
+    api.put("/api/exchanges/~/a", {"type": "topic", "arguments": {"alternate-exchange": "h"}})
+    api.put("/api/exchanges/~/b", {"type": "topic"})
+    api.put("/api/exchanges/~/h", {"type": "headers"})
+    keys = {"a/e/b": "on", "b/e/a": "back", "b/e/b": "loop", "a/q/q": "skip", "b/q/q": "x"}
+    for ends, key in (*keys.items(), ("b/q/q", "y")):
         api.post(f"/api/bindings/~/e/{ends}", {"routing_key": key})
+    api.post("/api/bindings/~/e/h/q/q", {"arguments": {"x-match": "any", "m": 1, "n": 2}})
     console.open("routing")
-    expect(console.page.locator(".edge text")).to_have_text(["#", "#", "x, y"])
+    for ends, lines in {
+        "a to b": ["on"],
+        "b to a": ["back"],
+        "a to q": ["skip"],
+        "b to q": ["x", "y"],
+        "a to h": ["if nothing matches"],
+        "h to q": ["m=1 or n=2"],
+    }.items():
+        expect(console.page.locator(".edge", has_text=ends).locator("text")).to_have_text(lines)
+    assert console.page.evaluate(STRAYING) == []
     console.page.locator(".node.queue").click()
     expect(console.page.get_by_role("heading", level=1)).to_have_text("q")
 

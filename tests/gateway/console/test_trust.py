@@ -104,6 +104,23 @@ def test_previews_and_answers_are_true(console, api):
     expect(console.page.get_by_role("button", name="Delete")).to_have_count(0)
 
 
+def test_a_publish_tells_who_took_it_and_who_refused(console, api):
+    api.declare("full", max_length=0, overflow="reject-publish")
+    for name, key in (("full", "eu.*"), ("roomy", "eu.*"), ("other", "us.*")):
+        if name != "full":
+            api.declare(name)
+        api.post(f"/api/bindings/~/e/amq.topic/q/{name}", {"routing_key": key})
+    console.open("publish", exchange="amq.topic", key="eu.1")
+    console.press("Try the route")
+    card = console.card("Message")
+    expect(card).to_contain_text("It would reach full, roomy.")
+    expect(card.get_by_role("row", name="us.*")).not_to_contain_text("matched")
+    console.press("Publish")
+    expect(card).to_contain_text("was refused by full (full). It was taken by roomy.")
+    (message,) = api.take("roomy")
+    expect(card).to_contain_text(message["properties"]["message_id"])
+
+
 def test_times_are_read_in_the_zone_that_is_shown(console, api):
     api.declare("q")
     console.open("topic", name="q")

@@ -1,12 +1,57 @@
 import { exchangeName, get, send } from "../api.js";
 import { checkbox, field, form, input, jsonInput, jsonObject, submitButton } from "../dialogs.js";
 import { h, patch } from "../dom.js";
-import { card, heading } from "../widgets.js";
+import { hopsTable, subjectLink } from "../paths.js";
+import { card, heading, notice } from "../widgets.js";
 
-const freshId = () => `test-${Date.now().toString(36)}`;
+const DRY_RUN = "Try the route";
+
+const listed = (view, kind, names) =>
+  names.map((name, index) => [index > 0 && ", ", subjectLink(view, kind, name)]);
+
+const takers = (view, { queues, delayed_by: delayers = [] }, took, delays) => [
+  queues.length > 0 && [` ${took} `, listed(view, "queue", queues), "."],
+  delayers.length > 0 && [` ${delays} `, listed(view, "exchange", delayers), "."],
+];
+
+function routeOf(view, answer) {
+  const way = answer.routed
+    ? takers(view, answer, "It would reach", "It would be delayed by")
+    : " It would be unroutable.";
+  return [
+    notice(answer.routed ? "good" : "warn", "Nothing was published.", way),
+    hopsTable(view, answer.path),
+    answer.notices.map((text) => h("p.muted", {}, text)),
+  ];
+}
+
+function outcomeOf(view, answer) {
+  const { message_id: id, routed, duplicate, rejections = [] } = answer;
+  const trace = h("a", { href: view.link("why", { message_id: id }) }, "Trace it");
+  const told = (tone, ...text) => notice(tone, `Message ${id} `, text, " ", trace);
+  const taken = takers(view, answer, "It was taken by", "It is delayed by");
+  if (rejections.length) {
+    const refusals = rejections.map(({ queue, reason }, index) => [
+      index > 0 && ", ",
+      subjectLink(view, "queue", queue),
+      reason === "maxlen" ? " (full)" : ` (${reason})`,
+    ]);
+    const warning = answer.queues.length > 0 && " Sending it again would duplicate it there.";
+    return told("bad", "was refused by ", refusals, ".", taken, warning);
+  }
+  if (!routed) return told("warn", "was unroutable: no binding matches it.");
+  if (duplicate) return told("warn", "is a duplicate, which a deduplicating queue has dropped.");
+  return told("good", "was accepted.", taken);
+}
+
+/** A queue's refusal is an answer too, since others may have taken the message. */
+function refusalOf(error) {
+  if (!error.answer?.rejections) throw error;
+  return error.answer;
+}
 
 export function publish(view) {
-  const [known, outcome] = [h("datalist", { id: "exchanges" }), h("div")];
+  const [known, outcome] = [h("datalist", { id: "exchanges" }), h("div.page")];
   view.poll(
     () => get(["exchanges", view.vhost], { page: 1, page_size: 200, columns: "name" }),
     ({ items }) =>
@@ -48,34 +93,26 @@ export function publish(view) {
     known,
     outcome,
   ];
-  const submit = async ({ exchange, key, payload, headers, id, type, persistent }) => {
+  const submit = async ({ exchange, key, payload, headers, id, type, persistent }, pressed) => {
     patch(outcome);
     const properties = {
-      message_id: id || freshId(),
+      message_id: id || null,
       content_type: type || null,
       headers: jsonObject(headers, "Headers"),
       delivery_mode: persistent ? 2 : 1,
     };
-    const names = ["exchanges", view.vhost, exchangeName(exchange), "publish"];
-    const { routed } = await send("POST", names, { routing_key: key, payload, properties });
-    const text = routed ? "was accepted." : "was unroutable: nothing is bound for its key.";
-    const trace = h(
-      "a",
-      { href: view.link("why", { message_id: properties.message_id }) },
-      "Trace it",
-    );
-    patch(
-      outcome,
-      h(
-        `p.notice.${routed ? "good" : "warn"}`,
-        {},
-        `Message ${properties.message_id} ${text} `,
-        trace,
-      ),
-    );
+    const names = ["exchanges", view.vhost, exchangeName(exchange)];
+    const body = { routing_key: key, payload, properties };
+    if (pressed === DRY_RUN) {
+      patch(outcome, routeOf(view, await send("POST", [...names, "dry-run"], body)));
+    } else {
+      const sent = send("POST", [...names, "publish"], body, { explain: true });
+      patch(outcome, outcomeOf(view, await sent.catch(refusalOf)));
+    }
   };
+  const buttons = [submitButton("Publish"), submitButton(DRY_RUN, "plain")];
   return [
-    heading("Publish", "Send a test message, and wait for its confirm."),
-    card("Message", form(fields, submitButton("Publish"), submit)),
+    heading("Publish", "Send a test message, or only see where it would go."),
+    card("Message", form(fields, buttons, submit)),
   ];
 }
