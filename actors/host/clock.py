@@ -1,6 +1,7 @@
 """Time, as something that a test can replace."""
 
 import time
+from collections.abc import Callable
 
 
 class Clock:
@@ -26,13 +27,14 @@ class AwakeClock(Clock):
 
     STEP_SECONDS_MAX = 1.0
 
-    def __init__(self) -> None:
+    def __init__(self, read: Callable[[], float] = time.monotonic) -> None:
         super().__init__()
-        self._read_at = time.monotonic()
+        self._read = read
+        self._read_at = read()
         self._missed_seconds = 0.0
 
     def monotonic(self) -> float:
-        now = time.monotonic()
+        now = self._read()
         if now - self._read_at > self.STEP_SECONDS_MAX:
             self._missed_seconds += now - self._read_at - self.STEP_SECONDS_MAX
         self._read_at = now

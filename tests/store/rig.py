@@ -78,6 +78,7 @@ class FaultyStorage(SqliteStorage):
     def __init__(self):
         super().__init__(None)
         self.before_commit = self.after_commit = None  # An exception, raised once.
+        self.during_commit = lambda: None
         self.entries_staged = 0
 
     def stage(self, writes):
@@ -88,6 +89,7 @@ class FaultyStorage(SqliteStorage):
         fault, self.before_commit = self.before_commit, None
         if fault:
             raise fault
+        self.during_commit()
         super().commit()
         fault, self.after_commit = self.after_commit, None
         if fault:

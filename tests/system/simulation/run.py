@@ -34,6 +34,7 @@ FAULTS = (
     "cut_link",
     "stall_link",
     "stall_answers",
+    "stall_turn",
     "crash_store",
     "crash_after_answering",
     "cut_power",
@@ -160,6 +161,9 @@ class Run:
         """Gateways go on sending, without knowing what became of what they sent."""
         for host in self._gateways:
             host.deaf_until = self.loop.time() + self.random.choice((0.1, 0.5, 1))
+
+    def stall_turn(self):
+        self.server.next_stall_seconds = self.random.choice((0.3, 2.5, 4))
 
     def crash_store(self):
         self.server.crash()
@@ -291,7 +295,7 @@ class Run:
 
     async def main(self):
         await self._set_up()
-        lasting = self._lasting_nodes()
+        lasting, peers = self._lasting_nodes(), set(self.server.store.peers.by_incarnation)
         players = [self.loop.create_task(self._play(*role)) for role in _ROLES]
         ends_at = self.loop.time() + self.scenario.storm_seconds
         untried = self.random.sample(self._faults, len(self._faults))
@@ -304,8 +308,10 @@ class Run:
                 self._operate(lambda _: commands.EnableFlag(KEEP_WHILE_BINDINGS))
         self.calm = True
         self.server.storage.before_commit = self.server.storage.after_commit = None
-        self.server.dies_after_answering = False
+        self.server.dies_after_answering, self.server.next_stall_seconds = False, 0.0
         await asyncio.sleep(4.5)  # The longest stall.
+        if set(self._faults) == {"stall_turn"} and not all(map(self.server.knows, peers)):
+            self.ledger.violated("blamed", "the store evicted a process for its own silence")
         for _ in range(2):
             await self._until(("stuck", "a publish is unanswered or a queue full"), self._drained)
             await asyncio.sleep(0.2)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from keepwhile.actors.host.clock import AwakeClock
 from keepwhile.actors.link.commands import Verdict
 from keepwhile.actors.model.vocabulary import TopicState
 from keepwhile.store.disk import Disk
@@ -25,6 +26,10 @@ def test_no_promise_is_broken():
     runs = [simulate(seed, Scenario(mix, storm_seconds=4)) for seed, mix in enumerate(mixes)]
     happened = {event for run in runs for event in run.tally}
     assert happened >= {*FAULTS, "accepted", "rejected", "delivered", "redelivered", "job"}
+
+
+def test_a_store_that_stalls_within_a_turn_evicts_nobody():
+    assert all(simulate(seed, brief("stall_turn")).tally["stall_turn"] for seed in range(3))
 
 
 def test_a_seed_repeats_exactly():
@@ -87,11 +92,16 @@ def untie_queues_from_their_owners(patch):
     patch.setattr(conditions, "_home", lambda record, _, tree: home(record, None, tree))
 
 
+def count_its_own_stall_as_silence(patch):
+    patch.setattr(AwakeClock, "monotonic", lambda clock: clock._read())
+
+
 # How each shows, and a scenario in which most seeds meet it.
 PLANTED = {
     # The position of a lost message is given to another, which may be noticed first.
     confirm_before_the_commit: ({"lost", "invented"}, brief("crash_after_answering")),
     drop_parked_dead_letters: ({"lost"}, brief("fence", published=["retry"], disturbed=["dead"])),
+    count_its_own_stall_as_silence: ({"blamed"}, brief("stall_turn")),
     forget_answers: ({"doubled"}, brief("doubt_commit")),
     let_publishes_overtake_held_ones: (
         {"reordered"},

@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 from types import SimpleNamespace
 
-from keepwhile.actors.host.clock import Clock
+from keepwhile.actors.host.clock import AwakeClock, Clock
 from keepwhile.store.keeper import Keeper
 from keepwhile.store.storage import OutcomeUnknown
 from keepwhile.store.store import Store
@@ -47,6 +47,11 @@ class LoopClock(Clock):
 
     def now_ms(self):
         return 1_800_000_000_000 + int(self.monotonic() * 1000) + self.offset_ms
+
+
+class _StoreClock(AwakeClock):
+    def now_ms(self):
+        return 1_800_000_000_000 + int(self._read() * 1000) + self.offset_ms
 
 
 class _Pipe:
@@ -141,6 +146,9 @@ class StoreServer:
         self._timer = None
         self.running = self._frozen = False
         self.dies_after_answering = False
+        self.next_stall_seconds = 0.0  # Its next commit takes this long.
+        self._stalled_until = 0.0
+        self.storage.during_commit = self._stall
         self._start()
 
     @property
@@ -150,7 +158,7 @@ class StoreServer:
     def _build(self, heir):
         self.recoveries += 1
         self.failed_writes += heir is not None
-        clock = LoopClock(self.loop)
+        clock = _StoreClock(lambda: max(self.loop.time(), self._stalled_until))
         store = Store("store-0", self._settings, self.storage, clock, no_headers, heir)
         self.on_recovered(store)
         return store
@@ -165,7 +173,14 @@ class StoreServer:
             self._inbox.append((address, parts))
             self._wake(self.loop.time() + self.random.choice(_LATENCIES))
 
+    def _stall(self):
+        """Virtual time cannot pass within a turn, so the store runs ahead, and then waits."""
+        if self.next_stall_seconds:
+            self._stalled_until = self.loop.time() + self.next_stall_seconds
+            self.next_stall_seconds = 0.0
+
     def _wake(self, at):
+        at = max(at, self._stalled_until)
         if self._timer is None or at < self._timer.when():
             if self._timer is not None:
                 self._timer.cancel()
@@ -173,7 +188,10 @@ class StoreServer:
 
     def _turn(self):
         self._timer = None
-        incoming, self._inbox = self._inbox, []
+        incoming = []
+        # A process that was frozen finds its socket empty at first.
+        if self.loop.time() > self._stalled_until:
+            incoming, self._inbox = self._inbox, []
         entries_before = self.storage.entries_staged
         try:
             outgoing = self._keeper.turn(incoming)
@@ -182,7 +200,8 @@ class StoreServer:
             return
         for address, parts in outgoing:
             if wire := self.wires.get(address):
-                wire.down.put([bytes(part) for part in parts], not_before=wire.host.deaf_until)
+                not_before = max(wire.host.deaf_until, self._stalled_until)
+                wire.down.put([bytes(part) for part in parts], not_before=not_before)
             else:
                 self.store.receive(address, [])
         if self.dies_after_answering and self.storage.entries_staged > entries_before:
@@ -190,7 +209,9 @@ class StoreServer:
             self.dies_after_answering, self._frozen = False, True
             self._timer = self.loop.call_later(2 * max(_LATENCIES), self.crash)
         else:
-            self._wake(max(self.store.next_wake, self.loop.time() + 0.001))
+            seconds = 0 if self._inbox else self.store.next_wake - self.store.clock.monotonic()
+            seconds = min(max(seconds, 0.001), AwakeClock.STEP_SECONDS_MAX / 2)
+            self._wake(self.loop.time() + seconds)
 
     def check(self):
         if self.running and not self.store.disk.dirty:
