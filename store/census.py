@@ -41,7 +41,7 @@ class Census:
             else:
                 self.states[topic.info.state.value] += 1
             if topic.data is not None:
-                ready, ready_bytes, held = describe.depth(topic)
+                ready, ready_bytes, held = describe.backlog(topic)
                 self.ready += ready
                 self.ready_bytes += ready_bytes
                 self.held += held

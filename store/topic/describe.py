@@ -15,10 +15,10 @@ from keepwhile.store.topic.topic import Topic
 _RANGES_SHOWN_MAX: Final = 100
 
 
-def depth(topic: Topic) -> tuple[int, int, int]:
+def backlog(topic: Topic) -> tuple[int, int, int]:
     """Ready messages, their bytes, and held messages, at the slowest subscription.
 
-    A topic without a subscription, and a stream, count all that they keep.
+    A topic without a subscription counts all that it keeps.
     """
     data = topic.data
     if data is None:
@@ -29,8 +29,16 @@ def depth(topic: Topic) -> tuple[int, int, int]:
             held += each.held_count
             if each.name is not None and each.cursor.ready > ready:
                 ready, ready_bytes = each.cursor.ready, each.cursor.ready_bytes
-    if ready < 0 or topic.info.record.type == "stream":
+    if ready < 0:
         return data.log.count, data.log.size, held
+    return ready, ready_bytes, held
+
+
+def depth(topic: Topic) -> tuple[int, int, int]:
+    """The backlog as a declare or a delete reports it: a stream counts all that it keeps."""
+    ready, ready_bytes, held = backlog(topic)
+    if topic.data is not None and topic.info.record.type == "stream":
+        return topic.data.log.count, topic.data.log.size, held
     return ready, ready_bytes, held
 
 
@@ -46,7 +54,7 @@ def held_bytes(topic: Topic) -> int:
 
 def row(topic: Topic, store_name: str) -> TopicRow:
     info = topic.info
-    ready, ready_bytes, held = depth(topic)
+    ready, ready_bytes, held = backlog(topic)
     return TopicRow(
         info.id,
         info.record.vhost,

@@ -2,6 +2,8 @@
 
 from contextlib import ExitStack
 
+import pytest
+
 from tests.harness.http import Api, payloads
 from tests.harness.mqtt import Clients
 from tests.harness.support import unique
@@ -28,6 +30,33 @@ def test_a_dry_run_names_what_stays_and_suffers(api, channel):
     }
     assert affected(api, "/api/queues/~/q") == {("queue", "direct", None)}
     assert {kind for kind, *_ in affected(api, "/api/vhosts/~")} == {"connection", "subscription"}
+
+
+def test_a_stream_has_the_backlog_of_its_slowest_subscription(api, channel):
+    api.put("/api/topics/~/s", {"type": "stream"})
+    api.publish("s", *"abc")
+    backlogs = [api.get("/api/topics/~/s")["messages"]]
+    for name in "xy":
+        api.put(f"/api/topics/~/s/subscriptions/{name}")
+    for name in "xy":
+        api.post(f"/api/topics/~/s/subscriptions/{name}/skip", {"count": "all"})
+        backlogs.append(api.get("/api/topics/~/s")["messages"])
+    assert backlogs == [3, 3, 0]
+    assert channel.queue_declare("s", passive=True).method.message_count == 3
+    api.refusal(400, "DELETE", "/api/queues/~/s?if-empty=true")
+
+
+@pytest.mark.long
+def test_an_idle_queue_has_no_rate(make_broker):
+    api = Api(make_broker())
+    api.declare("q")
+    api.publish("q", "m")
+    api.get("/api/queues/~")
+    api.publish("q", *"abc")
+    assert api.get("/api/queues/~")[0]["message_stats"]["publish_details"]["rate"] > 0
+    api.broker.advance_clock(10)
+    stats = api.get("/api/queues/~")[0]["message_stats"]
+    assert (stats["publish"], stats["publish_details"]["rate"]) == (4, 0)
 
 
 def test_connections_are_found_by_client_user_and_protocol(api, broker, channel):
