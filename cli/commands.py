@@ -17,8 +17,8 @@ SECTIONS = {
         "delayed": "keepwhile.cli.admin.messages:delayed",
         "why": "keepwhile.cli.admin.why:why",
     },
-    "Topics and routing": {
-        "topics": "keepwhile.cli.admin.topics:topics",
+    "Queues and routing": {
+        "queues": "keepwhile.cli.admin.topics:topics",
         "subscriptions": "keepwhile.cli.admin.topics:subscriptions",
         "exchanges": "keepwhile.cli.admin.routing:exchanges",
         "bindings": "keepwhile.cli.admin.routing:bindings",
@@ -49,3 +49,6 @@ SECTIONS = {
 }
 
 COMMANDS = {name: place for section in SECTIONS.values() for name, place in section.items()}
+
+# These older names still work, and the help does not list them.
+ALIASES = {"topics": "queues"}

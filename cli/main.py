@@ -11,7 +11,7 @@ from keepwhile import __version__
 from keepwhile.actors.host.logs import one_line
 from keepwhile.actors.host.settings import StartupError
 from keepwhile.actors.model.spelling import did_you_mean
-from keepwhile.cli.commands import COMMANDS, SECTIONS
+from keepwhile.cli.commands import ALIASES, COMMANDS, SECTIONS
 
 _INTERRUPTED = 130
 
@@ -21,6 +21,7 @@ class _LazyGroup(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        cmd_name = ALIASES.get(cmd_name, cmd_name)
         if cmd_name not in COMMANDS:
             return None
         module, _, attribute = COMMANDS[cmd_name].partition(":")
@@ -44,7 +45,8 @@ class _LazyGroup(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
+        known = args[0] in COMMANDS or args[0] in ALIASES
+        if not known and not args[0].startswith("-") and not ctx.resilient_parsing:
             hint = did_you_mean(args[0], COMMANDS, quote="") or "; `keepwhile --help` lists them"
             ctx.fail(f"unknown command {args[0]!r}{hint}")
         return super().resolve_command(ctx, args)

@@ -76,6 +76,42 @@ def revoke(api: Api, name: str) -> None:
     output.done(api, f"permissions of '{name}' in vhost '{api.vhost}' revoked")
 
 
+@users.command("topic-permissions")
+@remote
+@named("name", "users", required=False)
+def topic_permissions(api: Api, name: str | None) -> None:
+    """List the routing keys and MQTT topics to which users are limited."""
+    owner = () if name is None else ("users", name)
+    columns = {field.upper(): field for field in ("user", "vhost", "exchange", "write", "read")}
+    rows = api.get(path(*owner, "topic-permissions"))
+    output.listing(api, rows, columns, "no topic permissions")
+
+
+@users.command("grant-topics")
+@remote
+@named("name", "users")
+@click.option("--exchange", default="amq.topic", show_default=True, help="MQTT uses the default.")
+@click.option("--write", metavar="PATTERN", help="Routing keys that the user may publish with.")
+@click.option("--read", metavar="PATTERN", help="Routing keys that the user may subscribe to.")
+def grant_topics(api: Api, name: str, exchange: str, **patterns: str | None) -> None:
+    """Limit a user's routing keys on a topic exchange. What is not granted is denied."""
+    if all(pattern is None for pattern in patterns.values()):
+        raise click.UsageError("give --write, --read or both")
+    body = {right: "^$" if given is None else given for right, given in patterns.items()}
+    is_new = api.put(api.at("topic-permissions", name), body | {"exchange": exchange})
+    output.saved(api, f"topic permissions of '{name}' on exchange '{exchange}'", is_new)
+
+
+@users.command("clear-topics")
+@remote
+@named("name", "users")
+@click.option("--exchange", help="[default: all in the vhost]")
+def clear_topics(api: Api, name: str, exchange: str | None) -> None:
+    """Remove a user's topic permissions, so that any routing key is allowed."""
+    api.call("DELETE", api.at("topic-permissions", name, *([exchange] if exchange else [])))
+    output.done(api, f"topic permissions of '{name}' in vhost '{api.vhost}' removed")
+
+
 @click.group(cls=Subject)
 def vhosts() -> None:
     """List, create and delete virtual hosts."""

@@ -18,7 +18,7 @@ _SUBJECTS = {
 _dry_run = click.option(
     "--dry-run", is_flag=True, help="Change nothing, and list all that would be removed."
 )
-_force = click.option("--force", is_flag=True, help="Delete a topic even if it is in use.")
+_force = click.option("--force", is_flag=True, help="Delete a queue even if it is in use.")
 
 
 def _delete(api: Api, kind: str, name: str, dry_run: bool, force: bool = False) -> None:
@@ -66,6 +66,6 @@ def delete_command(kind: str, verb: str = "delete") -> click.Command:
     def run(api: Api, name: str, **flags: bool) -> None:
         _delete(api, kind, name, **flags)
 
-    with_flags = _dry_run(_force(run) if kind == "topic" else run)
+    with_flags = _dry_run(_force(run) if kind == "queue" else run)
     text = f"{verb.capitalize()} one, with all that depends on it."
     return click.command(verb, help=text)(remote(named("name", _SUBJECTS[kind])(with_flags)))

@@ -171,7 +171,7 @@ def consume(
 
 @click.command()
 @remote
-@named("topic", "topics")
+@named("topic", "topics", metavar="QUEUE")
 @click.option("--count", "-n", type=click.IntRange(1, 1000), default=10, show_default=True)
 @click.option("--subscription", "-s", metavar="NAME", help="What it will receive next.")
 @click.option("--position", type=click.IntRange(min=0), metavar="N", help="Start here.")
@@ -179,7 +179,7 @@ def consume(
 @click.option("--bodies", is_flag=True, help="Print whole bodies instead of a table.")
 @filters
 def peek(api: Api, topic: str, count: int, bodies: bool, **query: str | int | None) -> None:
-    """Show a topic's messages without consuming them."""
+    """Show a queue's messages without consuming them."""
     truncate = _WHOLE if bodies or api.as_json else 4 * _PREVIEW_CHARACTERS
     where, after = api.at("topics", topic, "browse"), None
     messages: list[Json] = []

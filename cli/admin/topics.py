@@ -1,4 +1,4 @@
-"""`keepwhile topics` and `keepwhile subscriptions`."""
+"""`keepwhile queues` and `keepwhile subscriptions`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +30,7 @@ _SUBSCRIPTION_COLUMNS: output.Columns = {
     "CONSUMERS": "consumers",
     "OLDEST": lambda row: output.when(row["oldest_ms"]),
 }
-_topic = named("topic", "topics")
+_topic = named("topic", "topics", metavar="QUEUE")
 
 
 @click.group(cls=Subject)
@@ -38,7 +38,7 @@ def topics() -> None:
     """List and operate queues, streams and logs."""
 
 
-topics.add_command(delete_command("topic"))
+topics.add_command(delete_command("queue"))
 
 
 @topics.command("list")
@@ -50,9 +50,9 @@ topics.add_command(delete_command("topic"))
 def list_topics(
     api: Api, name: str | None, state: str | None, largest: bool, limit: int | None
 ) -> None:
-    """List topics, with their state and backlog."""
+    """List queues, with their state and backlog."""
     query: Json = {"name": name, "state": state, "page_size": min(limit or _PAGE_SIZE, _PAGE_SIZE)}
-    # The broker sorts all topics again for each page, so only a single page is left to it.
+    # The broker sorts all queues again for each page, so only a single page is left to it.
     one_page = limit is not None and limit <= _PAGE_SIZE
     if largest and one_page:
         query |= {"sort": "messages", "sort_reverse": True}
@@ -66,14 +66,14 @@ def list_topics(
             rows += api.get(api.at("topics"), page=page, **query)["items"]
     if largest:
         rows.sort(key=lambda row: -row["messages"])
-    output.listing(api, rows[:limit], _COLUMNS, f"no such topics in vhost '{api.vhost}'")
+    output.listing(api, rows[:limit], _COLUMNS, f"no such queues in vhost '{api.vhost}'")
 
 
 @topics.command()
 @remote
 @_topic
 def show(api: Api, topic: str) -> None:
-    """Show a topic's state, counts, policy and subscriptions."""
+    """Show a queue's state, counts, policy and subscriptions."""
     row = api.get(api.at("topics", topic))
     if row["state"] == "ACTIVE":
         row |= api.get(api.at("topics", topic, "stats"))
@@ -94,7 +94,7 @@ def show(api: Api, topic: str) -> None:
 
 @topics.command()
 @remote
-@click.argument("topic")
+@click.argument("topic", metavar="QUEUE")
 @click.option("--type", "kind", type=click.Choice(["classic", "quorum", "stream", "log"]))
 @click.option("--transient", is_flag=True, help="It goes when the broker restarts.")
 @click.option("--auto-delete", is_flag=True, help="It goes with its last consumer.")
@@ -103,9 +103,14 @@ def create(
     api: Api, topic: str, kind: str | None, transient: bool, auto_delete: bool, arguments: Json
 ) -> None:
     """Create a queue, a stream or a log."""
+    # The policy's module is slow to import, and the other commands do without it.
+    from keepwhile.actors.model.arguments import spelling_warnings
+
+    for warning in spelling_warnings(arguments):
+        output.say(f"warning: {warning}", err=True)
     body = {"type": kind, "durable": not transient, "auto_delete": auto_delete}
     is_new = api.put(api.at("topics", topic), body | {"arguments": arguments})
-    output.saved(api, f"topic '{topic}'", is_new, "exists already")
+    output.saved(api, f"queue '{topic}'", is_new, "exists already")
 
 
 @topics.command()
@@ -114,7 +119,7 @@ def create(
 def purge(api: Api, topic: str) -> None:
     """Discard a queue's ready messages."""
     api.call("DELETE", api.at("queues", topic, "contents"))
-    output.done(api, f"topic '{topic}' purged")
+    output.done(api, f"queue '{topic}' purged")
 
 
 @topics.command()
@@ -124,7 +129,7 @@ def purge(api: Api, topic: str) -> None:
 def fence(api: Api, topic: str, reason: str) -> None:
     """Reject publishes and stop jobs, until `unfence`."""
     api.call("POST", api.at("topics", topic, "fence"), {"reason": reason})
-    output.done(api, f"topic '{topic}' fenced")
+    output.done(api, f"queue '{topic}' fenced")
 
 
 @topics.command()
@@ -133,7 +138,7 @@ def fence(api: Api, topic: str, reason: str) -> None:
 def unfence(api: Api, topic: str) -> None:
     """Lift an operator's fence."""
     api.call("POST", api.at("topics", topic, "unfence"))
-    output.done(api, f"topic '{topic}' unfenced")
+    output.done(api, f"queue '{topic}' unfenced")
 
 
 @topics.command()
@@ -141,10 +146,10 @@ def unfence(api: Api, topic: str) -> None:
 @_topic
 @click.option("--drain", type=duration_ms, metavar="DURATION", help="Wait for acknowledgements.")
 def unload(api: Api, topic: str, drain: int | None) -> None:
-    """Close a topic, which then opens under a new epoch."""
+    """Close a queue, which then opens under a new epoch."""
     body = {"drain_seconds": (drain or 0) / 1000}
     answer = api.call("POST", api.at("topics", topic, "unload"), body)
-    output.done(api, f"topic '{topic}' is closing", answer)
+    output.done(api, f"queue '{topic}' is closing", answer)
 
 
 @topics.command()
@@ -152,9 +157,9 @@ def unload(api: Api, topic: str, drain: int | None) -> None:
 @_topic
 @click.option("--to", default="", metavar="STORE", help="[default: the least busy]")
 def transfer(api: Api, topic: str, to: str) -> None:
-    """Move a topic, with the rest of its bundle, to another store."""
+    """Move a queue, with the rest of its bundle, to another store."""
     answer = api.call("POST", api.at("topics", topic, "transfer"), {"to": to})
-    output.done(api, f"topic '{topic}' is moving to {answer['to']}", answer)
+    output.done(api, f"queue '{topic}' is moving to {answer['to']}", answer)
 
 
 @topics.command()
@@ -164,7 +169,7 @@ def compact(api: Api, topic: str) -> None:
     """Keep only the newest message of each key."""
     with progress_bar("Compacting"):
         answer = api.call("POST", api.at("topics", topic, "compact"))
-    output.done(api, f"topic '{topic}' compacted", answer)
+    output.done(api, f"queue '{topic}' compacted", answer)
 
 
 @topics.command()
@@ -176,7 +181,7 @@ def compact(api: Api, topic: str) -> None:
 def policy(
     api: Api, topic: str, values: tuple[tuple[str, Any], ...], unset: tuple[str, ...], applied: bool
 ) -> None:
-    """Show a topic's own policy, after setting any keys given."""
+    """Show a queue's own policy, after setting any keys given."""
     where = api.at("topics", topic, "policy")
     if values or unset:
         merged = api.get(where) | dict(values)
@@ -187,12 +192,12 @@ def policy(
     elif shown:
         output.facts(shown)
     else:
-        output.say(f"topic '{topic}' has no policy of its own; try --applied", err=True)
+        output.say(f"queue '{topic}' has no policy of its own; try --applied", err=True)
 
 
 @click.group()
 def subscriptions() -> None:
-    """List, create and move a topic's subscriptions."""
+    """List, create and move a queue's subscriptions."""
 
 
 def _subscription(command: Callable[..., None]) -> Callable[..., None]:
@@ -214,9 +219,9 @@ def _place_body(position: str | None, time: int | None) -> Json:
 @remote
 @_topic
 def list_subscriptions(api: Api, topic: str) -> None:
-    """List a topic's subscriptions."""
+    """List a queue's subscriptions."""
     rows = api.get(api.at("topics", topic, "subscriptions"))
-    output.listing(api, rows, _SUBSCRIPTION_COLUMNS, f"topic '{topic}' has no subscriptions")
+    output.listing(api, rows, _SUBSCRIPTION_COLUMNS, f"queue '{topic}' has no subscriptions")
 
 
 @subscriptions.command("create")

@@ -9,7 +9,7 @@ from tests.harness.support import eventually, unique
 
 def test_a_topic_is_operated(cli, api):
     assert cli.json("topics create q") == {"created": True}
-    assert cli("topics create q") == "topic 'q' exists already\n"
+    assert cli("topics create q") == "queue 'q' exists already\n"
     cli("topics create big --type quorum")
     api.publish("q", "a", "b")
     assert names(cli.json("topics --largest --limit 1")) == ["q"]
@@ -195,3 +195,20 @@ def test_a_bad_import_lists_each_problem_and_changes_nothing(cli):
     problems = cli.fails(1, "definitions import -", stdin=json.dumps({"queues": queues}))
     assert ["did you mean" in line for line in problems.splitlines()] == [True, True, False]
     assert cli.json("topics") == []
+
+
+def test_queues_and_topics_are_one_command(cli):
+    assert cli("queues create both") == "queue 'both' created\n"
+    assert cli("queues --name both") == cli("topics --name both")
+    assert cli("topics delete both --force") == "queue 'both' deleted\n"
+
+
+def test_topic_permissions_are_granted_listed_and_cleared(cli):
+    cli("users set device --new-password secret")
+    cli("users grant-topics device --write ^own")
+    [row] = json.loads(cli("users topic-permissions device --json"))
+    assert (row["exchange"], row["write"], row["read"]) == ("amq.topic", "^own", "^$")
+    assert "--write" in cli.fails(2, "users grant-topics device")
+    cli("users clear-topics device")
+    cli.fails(4, "users clear-topics device")
+    cli("users delete device")
