@@ -40,6 +40,22 @@ def set_user(api: Api, name: str, new_password: str | None, tags: str | None) ->
     output.saved(api, f"user '{name}'", is_new)
 
 
+@users.command("generate-password")
+@remote
+@named("names", "users", nargs=-1, required=True)
+@click.option("--tags", metavar="A,B", help="As for `users set`.")
+def generate_password(api: Api, names: tuple[str, ...], tags: str | None) -> None:
+    """Give devices random passwords, which are quick to check. Missing users are created."""
+    rows = []
+    try:
+        for name in dict.fromkeys(names):
+            rows.append(api.call("POST", path("users", name, "generate-password"), {"tags": tags}))
+    finally:
+        # After a failure the passwords that were already replaced must still be shown.
+        if rows:
+            output.listing(api, rows, {"NAME": "name", "PASSWORD": "password"}, "")
+
+
 @users.command()
 @remote
 @named("name", "users", required=False)

@@ -3,6 +3,8 @@
 import asyncio
 import ipaddress
 import re
+import select
+import time
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -22,8 +24,8 @@ SASL_MECHANISMS = ("EXTERNAL", "PLAIN", "ANONYMOUS")
 _MQTT_QUEUES = (MQTT_SESSION_PREFIX, MQTT_SHARED_PREFIX)
 _ANY_KEY = (".*", "^.*", ".*$", "^.*$")
 
-# Checked against when the user is unknown, so that the time taken does not tell.
-_NOBODY = User("", "A" * 64, passwords.SCRYPT)
+# Only Linux tells of a hang-up behind input that has not been read.
+_HUNG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)
 
 
 class Peer(NamedTuple):
@@ -33,10 +35,24 @@ class Peer(NamedTuple):
     port: int = 0
     tls: bool = False
     certificate_name: str = ""  # The common name of a verified client certificate.
+    transport: asyncio.BaseTransport | None = None
 
     @property
     def loopback(self) -> bool:
         return _is_loopback(self.host)
+
+    def has_left(self) -> bool:
+        """Whether the client has hung up, even if its socket is not being read."""
+        if self.transport is None:
+            return False
+        if self.transport.is_closing():
+            return True
+        socket = self.transport.get_extra_info("socket")
+        if socket is None or socket.fileno() < 0:
+            return socket is not None
+        watch = select.poll()
+        watch.register(socket.fileno(), _HUNG_UP)
+        return bool(watch.poll(0))
 
 
 @lru_cache(maxsize=1024)
@@ -52,7 +68,7 @@ class Logins:
     def __init__(self, settings: Settings, replica: Replica) -> None:
         self._settings = settings
         self._replica = replica
-        self._checks = PasswordChecks()
+        self._checks = PasswordChecks(time.monotonic)
 
     def sasl_mechanisms(self, peer: Peer) -> list[str]:
         """Only those that can work: clients pick from the list by their own preference."""
@@ -85,7 +101,7 @@ class Logins:
     async def by_password(self, name: str, password: bytes, peer: Peer) -> str:
         """Returns the user's name, or raises LOGIN_FAILED."""
         user = self._replica.at(User, "user", name)
-        right = await self._checks.verify(user or _NOBODY, password, peer.host)
+        right = await self._checks.verify(user, password, peer.host, peer.has_left)
         if not right or user is None or user.password_hash != self._hash_of(name):
             raise Refused(Code.LOGIN_FAILED, f"login refused for user '{name}'")
         return self._admit(name, peer)

@@ -1,7 +1,5 @@
 """Making a user's record, from a request or from a definitions file."""
 
-import base64
-
 from keepwhile.actors.model import passwords
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.http import shapes
@@ -28,8 +26,7 @@ def checked_hash(password_hash: str, algorithm: str | None) -> tuple[str, str]:
     if not known:
         choices = ", ".join(passwords.ALGORITHMS)
         raise Refused(Code.INVALID, f"unknown hashing algorithm '{algorithm}'; known: {choices}")
-    try:
-        base64.b64decode(password_hash, validate=True)
-    except ValueError:
-        raise Refused(Code.INVALID, "'password_hash' is not base 64") from None
+    if not passwords.is_well_formed(password_hash, known[0]):
+        form = "Mosquitto's $6$ or $7$" if known[0] == passwords.MOSQUITTO else "base 64"
+        raise Refused(Code.INVALID, f"'password_hash' is not {form}")
     return password_hash, known[0]
