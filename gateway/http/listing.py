@@ -9,9 +9,9 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from keepwhile.actors.model.patterns import Pattern, TooCostly
+from keepwhile.actors.model.patterns import Pattern
 from keepwhile.gateway.http import pacing
-from keepwhile.gateway.http.table import Json, Text, bad_request
+from keepwhile.gateway.http.table import Json, Text
 
 T = TypeVar("T")
 Render = Callable[[list[T]], Awaitable[list[Json]]]
@@ -89,11 +89,8 @@ async def _filtered(query: Listing, items: list[T], name_of: Callable[[T], str])
     found: list[T] = []
     resumed = time.monotonic()
     for item in items:
-        try:
-            if pattern.search(name_of(item)):
-                found.append(item)
-        except TooCostly:
-            raise bad_request("the regular expression in 'name' backtracks too much") from None
+        if pattern.matches(name_of(item)):
+            found.append(item)
         # One search may cost a thousand times as much as another, so slices go by time.
         if time.monotonic() - resumed > _SEARCH_SECONDS_AT_ONCE:
             await asyncio.sleep(0)

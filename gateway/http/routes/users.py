@@ -14,6 +14,7 @@ from keepwhile.gateway.http.removals import Deletion, remove
 from keepwhile.gateway.http.table import Answer, Json, Role, bad_request, created, missing, route
 
 ADMIN = Role.ADMINISTRATOR
+_NOT_RABBITMQS = (passwords.SCRYPT, passwords.GENERATED, passwords.MOSQUITTO)
 
 
 class UserBody(Struct):
@@ -28,13 +29,17 @@ class UserBody(Struct):
         echoed = self.has_password
         if echoed is None:
             # Typed clients drop the field that they do not know, but echo our own algorithm.
-            echoed = self.hashing_algorithm == passwords.SCRYPT
+            echoed = self.hashing_algorithm in _NOT_RABBITMQS
         unchanged = self.password_hash is None or (self.password_hash == "" and echoed)
         return self.password is None and unchanged
 
 
 class UsersBody(Struct):
     users: list[str]
+
+
+class TagsBody(Struct):
+    tags: str | list[str] | None = None
 
 
 class PermissionBody(Struct):
@@ -51,6 +56,10 @@ class TopicPermissionBody(Struct):
 
 def _user(context: Context, name: str) -> User:
     return context.find(User, f"user '{name}'", "user", name)
+
+
+def _tags(old: User | None, given: str | list[str] | None) -> tuple[str, ...]:
+    return (old.tags if old else ()) if given is None else accounts.user_tags(given)
 
 
 def _row(user: User) -> Json:
@@ -122,9 +131,18 @@ async def put_user(context: Context, user: str, body: UserBody) -> Answer:
         secret = accounts.checked_hash(body.password_hash or "", body.hashing_algorithm)
     else:
         raise bad_request("a new user needs 'password' or 'password_hash', which may be empty")
-    tags = (old.tags if old else ()) if body.tags is None else accounts.user_tags(body.tags)
+    tags = _tags(old, body.tags)
     await context.put(User(user, *secret, tags))
     return created(old is None)
+
+
+@route("POST", "/api/users/{user}/generate-password", role=ADMIN)
+async def generate_password(context: Context, user: str, body: TagsBody) -> Json:
+    """Give a user, who is created if need be, a random password. Only this answer shows it."""
+    password, password_hash = passwords.generate()
+    tags = _tags(context.replica.at(User, "user", user), body.tags)
+    await context.put(User(user, password_hash, passwords.GENERATED, tags))
+    return {"name": user, "password": password}
 
 
 @route("DELETE", "/api/users/{user}", 204, 200, role=ADMIN)

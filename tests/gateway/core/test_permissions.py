@@ -40,7 +40,7 @@ def test_a_backtracking_pattern_is_answered_and_grants_nothing(api, user):
     api.publish(COSTLY, "one", "two")
     assert api.peek(COSTLY) == ["one", "two"]
     filtered = "/api/queues/~?use_regex=true&name="
-    assert "backtracks" in api.refusal(400, "GET", filtered + quote(BACKTRACKING))
+    assert COSTLY not in names(api.get(filtered + quote(BACKTRACKING)))
     assert names(api.get(filtered + quote(r"(?<=[.])RETRY\z"))) == [COSTLY]
 
 
