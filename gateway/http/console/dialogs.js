@@ -58,7 +58,8 @@ export function wholeNumber(text, what) {
   return BigInt(text);
 }
 
-export const jsonText = (value) => (Object.keys(value ?? {}).length ? json.stringify(value, 2) : "");
+export const jsonText = (value) =>
+  Object.keys(value ?? {}).length ? json.stringify(value, 2) : "";
 
 /** Calls `submit` with the fields' values and the button's label, and shows what it throws. */
 export function form(fields, buttons, submit) {
@@ -152,7 +153,10 @@ export async function askToDelete(view, what, names, { verb = "Delete", fields, 
   return ask(view, {
     title: `${verb} ${what}?`,
     fields: [
-      preview.count > 0 && [h("p", {}, summary), firstRows(columns, preview.removals, preview.count)],
+      preview.count > 0 && [
+        h("p", {}, summary),
+        firstRows(columns, preview.removals, preview.count),
+      ],
       affectedTable(preview.affected),
       fields,
     ],

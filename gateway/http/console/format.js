@@ -49,9 +49,17 @@ export const ZONE = new Intl.DateTimeFormat().resolvedOptions().timeZone;
 
 const two = (number) => String(number).padStart(2, "0");
 const dayOf = (date) => `${date.getFullYear()}-${two(date.getMonth() + 1)}-${two(date.getDate())}`;
-const clockOf = (date) => [date.getHours(), date.getMinutes(), date.getSeconds()].map(two).join(":");
+const clockOf = (date) =>
+  [date.getHours(), date.getMinutes(), date.getSeconds()].map(two).join(":");
 
 export const fullTime = (ms) => `${dayOf(new Date(ms))} ${clockOf(new Date(ms))} ${ZONE}`;
+
+/** The broker's sentences give times in UTC. */
+export const withLocalTimes = (sentence) =>
+  sentence.replace(/(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) UTC/g, (all, utc) => {
+    const ms = parseTime(`${utc}Z`);
+    return Number.isNaN(ms) ? all : fullTime(ms);
+  });
 
 /** With its date, unless that is today's. */
 export function time(ms) {

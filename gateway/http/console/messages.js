@@ -3,7 +3,17 @@
 import { exchangeName, get } from "./api.js";
 import { h, patch } from "./dom.js";
 import * as format from "./format.js";
-import { actions, card, empty, facts, muted, nameText, Pages, searchBox, select } from "./widgets.js";
+import {
+  actions,
+  card,
+  empty,
+  facts,
+  muted,
+  nameText,
+  Pages,
+  searchBox,
+  select,
+} from "./widgets.js";
 
 const PAGE_SIZE = 20;
 const BYTES_SHOWN = 50_000;
@@ -74,7 +84,10 @@ function details(message) {
 /** The card, and a function that tells it the topic's subscriptions. */
 export function browser(view, topic) {
   const list = h("div");
-  const pages = new Pages(() => reload());
+  const pages = new Pages(() => {
+    for (const message of list.querySelectorAll("details")) message.open = false;
+    reload();
+  });
   const source = select({ "aria-label": "Read from", onchange: () => pages.rewind() }, []);
   const filters = filterControls(view.parameters, (filter) => {
     view.set(filter);
@@ -90,8 +103,14 @@ export function browser(view, topic) {
     const nothing = page.next
       ? `None among these ${format.count(page.examined)}. Next searches on.`
       : "No messages.";
+    // A message that is being read stays until it is closed, even if it has been consumed.
+    const listed = new Set(page.items.map((message) => String(message.position)));
+    const open = [...list.querySelectorAll("details[open]")];
+    const gone = open.filter((message) => !listed.has(message.dataset.key));
+    for (const message of gone) message.classList.add("gone");
     return patch(
       list,
+      gone,
       page.items.length ? page.items.map(details) : empty(nothing),
       h("footer", {}, muted("Browsing consumes nothing."), pages.steps(page.next)),
     );
@@ -99,9 +118,9 @@ export function browser(view, topic) {
   const reload = view.poll(load, draw);
   const offer = (subscriptions) => {
     const chosen = source.value;
-    const options = subscriptions.filter((each) => each.durable).map(({ name }) =>
-      h("option", { value: name, "data-key": name }, `Ready for ${name}`),
-    );
+    const options = subscriptions
+      .filter((each) => each.durable)
+      .map(({ name }) => h("option", { value: name, "data-key": name }, `Ready for ${name}`));
     patch(source, h("option", { value: "" }, "All stored"), options);
     source.value = subscriptions.some(({ name }) => name === chosen) ? chosen : "";
   };

@@ -11,7 +11,9 @@ export function subjectLink(view, kind, name) {
 }
 
 const condition = (hop) =>
-  hop.alternate ? muted("as its alternate") : [h("code", {}, hop.routing_key), " ", chips(hop.arguments)];
+  hop.alternate
+    ? muted("as its alternate")
+    : [h("code", {}, hop.routing_key), " ", chips(hop.arguments)];
 
 export function hopsTable(view, hops) {
   const columns = [

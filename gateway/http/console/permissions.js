@@ -27,7 +27,10 @@ const capital = (word) => word[0].toUpperCase() + word.slice(1);
 function edit(view, kind, row) {
   const { title, subjects, rights, explanation } = KINDS[kind];
   const subject = (name) =>
-    field(capital(name), input(name, { required: true, readonly: Boolean(row), value: row?.[name] }));
+    field(
+      capital(name),
+      input(name, { required: true, readonly: Boolean(row), value: row?.[name] }),
+    );
   ask(view, {
     title: `${title} in vhost ${view.vhost}`,
     verb: "Save",

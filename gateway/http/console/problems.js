@@ -12,7 +12,9 @@ const BOUNDS = { ">=": "at least", "<=": "at most", ">": "more than", "<": "less
 
 function expected(_all, kinds, bound) {
   const named = kinds.split(" | ").filter((kind) => kind !== "null");
-  const words = bound.replace(/[<>]=?/, (sign) => BOUNDS[sign]).replace(/^ (?=at|more|less)/, " of ");
+  const words = bound
+    .replace(/[<>]=?/, (sign) => BOUNDS[sign])
+    .replace(/^ (?=at|more|less)/, " of ");
   return `it must be ${named.map((kind) => KINDS[kind] ?? kind).join(" or ")}${words}`;
 }
 

@@ -68,7 +68,9 @@ function skip(view, what, names, { ready }) {
     verb: "Skip",
     danger: true,
     fields: [
-      explained(`The next of its ${format.counted(ready, "ready message")} are acknowledged unseen.`),
+      explained(
+        `The next of its ${format.counted(ready, "ready message")} are acknowledged unseen.`,
+      ),
       field("How many", wholeInput("count", { value: 1, required: true }), "A number, or all."),
     ],
     async submit({ count }) {

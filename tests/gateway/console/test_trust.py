@@ -29,8 +29,10 @@ def test_64_bit_values_are_shown_and_sent_exactly(console, api):
     expect(console.dialog).to_contain_text("subscription default of q")
     console.confirm(place=str(position))
     assert api.peek("q", "default") == [str(number) for number in range(14, 30)]
-    # The list follows the queue without a reload.
+    # The list follows the queue, but keeps the message that is open.
     expect(console.page.locator("summary").first).to_contain_text(f"#{position}")
+    api.take("q")
+    expect(console.page.locator("summary")).to_have_text([re.compile(f"#{position}")])
 
     api.declare("other")
     console.open("publish", key="other")

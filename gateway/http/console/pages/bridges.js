@@ -17,9 +17,15 @@ import {
 
 // The components that have a form, each with its name and a value to start from.
 const FORMS = {
-  shovel: ["shovel", { "src-uri": "amqp://host", "src-queue": "", "dest-uri": "amqp://", "dest-queue": "" }],
+  shovel: [
+    "shovel",
+    { "src-uri": "amqp://host", "src-queue": "", "dest-uri": "amqp://", "dest-queue": "" },
+  ],
   "federation-upstream": ["upstream", { uri: "amqp://host" }],
-  "mqtt-bridge": ["MQTT bridge", { uri: "mqtt://host:1883", topics: [{ pattern: "#", direction: "out" }] }],
+  "mqtt-bridge": [
+    "MQTT bridge",
+    { uri: "mqtt://host:1883", topics: [{ pattern: "#", direction: "out" }] },
+  ],
 };
 
 function edit(view, component, row) {

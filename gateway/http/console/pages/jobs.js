@@ -39,7 +39,10 @@ function enable(view, name) {
 export function jobs(view) {
   const admin = session.has("administrator");
   const listed = (title, subject, columns) =>
-    card(title, liveTable(view, () => get([subject]), columns));
+    card(
+      title,
+      liveTable(view, () => get([subject]), columns),
+    );
   const trouble = (job) => [
     chips(job.refusals),
     job.last_error && h("span.badge.bad", {}, job.last_error),

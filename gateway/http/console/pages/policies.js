@@ -37,7 +37,10 @@ function edit(view, { subject, noun }, row) {
     verb: "Save",
     fields: [
       !row && field("Name", input("name", { required: true })),
-      field("Pattern", input("pattern", { required: true, value: row?.pattern, placeholder: "^orders" })),
+      field(
+        "Pattern",
+        input("pattern", { required: true, value: row?.pattern, placeholder: "^orders" }),
+      ),
       field("Applies to", select({ name: "apply-to" }, APPLY_TO, row?.["apply-to"])),
       field("Priority", priority, "Of those that match a name, only the highest applies."),
       definitionField(row?.definition),

@@ -33,7 +33,10 @@ function graphOf(links) {
   let drawn = 0;
   for (const link of links) {
     if (nodes.size >= NODES_MAX) break;
-    const [from, to] = [node("exchange", link.source), node(link.destination_type, link.destination)];
+    const [from, to] = [
+      node("exchange", link.source),
+      node(link.destination_type, link.destination),
+    ];
     const id = JSON.stringify([from.id, to.id, link.alternate]);
     if (!edges.has(id)) edges.set(id, { id, from, to, alternate: link.alternate, links: [] });
     edges.get(id).links.push(link);
@@ -80,7 +83,9 @@ function drawLabel({ lines, x, y, span, width, height }) {
   const [middle, top] = [x + span / 2, y - height / 2];
   return [
     svg("rect", { x: middle - width / 2, y: top, width, height, rx: 5 }),
-    lines.map((line, index) => svg("text", { x: middle, y: top + (index + 1) * LINE_HEIGHT }, line)),
+    lines.map((line, index) =>
+      svg("text", { x: middle, y: top + (index + 1) * LINE_HEIGHT }, line),
+    ),
   ];
 }
 
@@ -130,7 +135,8 @@ function drawNode(view, node, setFocus) {
 function alternatesOf(exchanges, policies) {
   const key = "alternate-exchange";
   return exchanges.flatMap(({ name, arguments: given, policy }) => {
-    const destination = given[key] ?? policies.find((each) => each.name === policy)?.definition[key];
+    const destination =
+      given[key] ?? policies.find((each) => each.name === policy)?.definition[key];
     const link = { source: name, destination, destination_type: "exchange", alternate: true };
     return destination ? [link] : [];
   });
@@ -149,7 +155,8 @@ async function load(view) {
   const sources = new Set(bindings.items.map((binding) => binding.source));
   const alternates = alternatesOf(exchange.items, policies).filter(
     ({ source, destination }) =>
-      sources.has(source) || `${source}\n${destination}`.toLowerCase().includes(filter.toLowerCase()),
+      sources.has(source) ||
+      `${source}\n${destination}`.toLowerCase().includes(filter.toLowerCase()),
   );
   const graph = graphOf([...alternates, ...bindings.items]);
   await Promise.all(

@@ -120,11 +120,7 @@ export function topic(view) {
       "div.halves",
       {},
       bindingsCard(view, ["queues", view.vhost, name, "bindings"], { destination: name }),
-      card(
-        "Settings",
-        configuration,
-        operations.policyButton(),
-      ),
+      card("Settings", configuration, operations.policyButton()),
     ),
   );
   patch(top, heading(name, ""));
