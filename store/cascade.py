@@ -69,6 +69,7 @@ class Cascade:
                 self.peers.add("gateway", record.name, record.incarnation, node.id)
         if change.affects_policies:
             self.topics.policies_changed()
+            self.turn.follow_traces(self.metadata.tree)
 
     def _removed(self, removal: Removal, asked_for: bool) -> None:
         node, record = removal.node, removal.node.record

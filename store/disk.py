@@ -23,6 +23,7 @@ class Key:
     """The first byte of a cell's key, by the kind of its owner."""
 
     EPOCH: Final = b"e"  # Store. Format 1 used b"a" there too.
+    HISTORY: Final = b"h"
     CHANGE: Final = b"l"
     ARRIVAL: Final = b"m"
     CONDEMNED: Final = b"g"

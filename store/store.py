@@ -37,7 +37,7 @@ from keepwhile.store.handlers.consuming import Consuming
 from keepwhile.store.handlers.publishing import Publishing
 from keepwhile.store.handlers.topics import TopicCommands
 from keepwhile.store.handlers.tree import TreeCommands
-from keepwhile.store.history import Events
+from keepwhile.store.history.events import Events
 from keepwhile.store.jobs.agenda import Agendas
 from keepwhile.store.jobs.steps import Steps
 from keepwhile.store.journal import Journal
@@ -98,6 +98,7 @@ class Store:
         self.disk = disk = Disk(storage)
         epoch = Epoch(disk, placement, self._inheritance.epoch)
         self.turn = turn = Turn(clock, disk, epoch, self._inheritance.events)
+        turn.events.open(disk, name, turn.now, turn.now_ms)
         stored = self.read_tree()
         self._fresh = not stored.last_id
         self.metadata = metadata = Metadata(disk, stored, settings.default_policy)
@@ -154,6 +155,7 @@ class Store:
         topics.inherit(self._inheritance.transients, self._inheritance.damage)
         for node_id, gateway in tree.all(records.Gateway):
             self.peers.recover_gateway(node_id, gateway)
+        self.turn.follow_traces(tree)
         self.start_tree(self._fresh)
         if first_start:  # After a failed write it must be able to say so without writing.
             self.turn.epoch.save()
@@ -214,6 +216,7 @@ class Store:
         turn = self.turn
         turn.read_clock()
         wake_at = self._work()
+        self._save_history()
         if turn.changed_topics and self._save_at == math.inf:
             self._save_at = turn.now + _SAVE_SECONDS
         if turn.must_commit or turn.now >= self._save_at or self.disk.dirty:
@@ -252,6 +255,12 @@ class Store:
         self.forwarder.drain()
         return due_ms
 
+    def _save_history(self) -> None:
+        """Under an alarm the disk may be nearly full, and messages need it more."""
+        archive, now = self.turn.events.archive, self.turn.now
+        if archive.is_due(now) and not self.alarms:
+            archive.save(self.disk, now)
+
     def _commit(self) -> None:
         started = time.perf_counter()
         self.turn.must_commit, self._save_at = False, math.inf
@@ -259,12 +268,15 @@ class Store:
         if self.disk.dirty:
             self.peers.save()
             self.disk.commit()
+            self.turn.events.archive.committed()
             self.commits += 1
             self._commit_seconds += time.perf_counter() - started
 
     def stop(self, hand_over: bool = False) -> None:
         """With `hand_over` the broker goes on, so transient messages are written too."""
         self.upkeep.empty_journal(transient_too=hand_over)
+        self.turn.events.archive.close()
+        self._save_history()
         self.peers.save()
         self._commit()
 

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from keepwhile.actors.host.clock import Clock
 from keepwhile.actors.model.messages import Messages
+from keepwhile.actors.model.nodes import Nodes
 from keepwhile.actors.model.reports import Event
+from keepwhile.actors.model.traces import RunningTraces, traces_in
 from keepwhile.store.disk import Disk
-from keepwhile.store.history import Events
+from keepwhile.store.history.events import Events
 from keepwhile.store.placement import Placement
 from keepwhile.store.work import Work, WorkQueue
 
@@ -69,6 +71,8 @@ class Turn:
         self.changed_topics: list[int] = []  # Those that the next commit must save.
         self.forwards: deque[Forward] = deque()
         self.queue = WorkQueue()
+        self.traces = RunningTraces([], 0)
+        self.tracing = False  # Whether it has any, in a form that is cheap to test.
 
     def read_clock(self) -> None:
         self.now = self.clock.monotonic()
@@ -80,3 +84,9 @@ class Turn:
     def record(self, event: Event) -> None:
         event.time_ms = self.now_ms
         self.events.record(event)
+
+    def follow_traces(self, nodes: Nodes) -> None:
+        traces = traces_in(nodes)
+        self.events.follow(traces)
+        self.traces = RunningTraces(traces, self.now_ms)
+        self.tracing = bool(self.traces)

@@ -13,8 +13,11 @@ from keepwhile.actors.jobs.snapshot import Step, TopicSnapshot
 from keepwhile.actors.model.messages import Messages
 from keepwhile.actors.model.records import CellWrite, Path, Record, Removal
 from keepwhile.actors.model.reports import (
+    Coverage,
     DelayedMessage,
     Event,
+    Location,
+    Party,
     StoredRun,
     StoreStatus,
     TopicRow,
@@ -265,10 +268,17 @@ class Sync(Command[None]):
 
 
 class Note(Change[None]):
-    """Adds what only a gateway saw to the history of discards."""
+    """Adds what only a gateway saw to the history of failures, or to a trace."""
 
     event: Event
     topic: int = 0
+
+
+class Introduce(Command[None]):
+    """Tells who a connection is, to which a traced topic has delivered."""
+
+    party: Party
+    topic: int
 
 
 # Topics.
@@ -332,6 +342,13 @@ class Peek(Command[list[StoredRun]]):
     count: int = 10
     after: int | None = None  # The last position of the page before.
     with_bodies: bool = True
+
+
+class Locate(Command[list[Location]]):
+    """Tells who still waits for stored messages, or holds them."""
+
+    topic: int
+    positions: list[int]
 
 
 class Describe(Command[list[TopicRow]]):
@@ -420,8 +437,18 @@ class History(Command[list[Event]]):
 
     vhost: str | None = None
     name: str | None = None
-    containing: bytes = b""  # Only those whose sample has these bytes in its properties.
+    needles: list[bytes] = field(default_factory=list)  # Their sample must have one of these.
     limit: int = 100
+    fate: str | None = None
+    before: tuple[int, int] | None = None  # The `order` of the last event of the page before.
+    traced: bool = False  # Whether the steps of traces are wanted too.
+    unnamed: bool = False  # Only those with messages that their sample lacks.
+
+
+class Cover(Command[Coverage]):
+    """What the history covers."""
+
+    vhost: str | None = None
 
 
 class Call(Command[dict[str, Any]]):
@@ -444,7 +471,7 @@ class AdvanceClock(Change[int]):
     by_ms: int
 
 
-ABOUT_ONE_STORE = (Status, History, ListAbnormal, ListDue)
+ABOUT_ONE_STORE = (Status, History, Cover, ListAbnormal, ListDue)
 
 
 def topic_of(command: Command[Any]) -> int:

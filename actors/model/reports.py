@@ -1,8 +1,10 @@
 """What the store tells of topics and messages, to gateways and to the scheduler."""
 
+from bisect import bisect_left
+from itertools import accumulate
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from keepwhile.actors.model.messages import Batch, Messages
 from keepwhile.actors.model.policy import TopicPolicy
@@ -103,17 +105,78 @@ class Hop(Struct):
     why: str = ""  # It did not match.
 
 
-class Event(Struct):
-    """Something that explains a missing message, queue or exchange."""
+class Party(Struct):
+    """The client that published a message, or that it was delivered to."""
+
+    user: str = ""
+    protocol: str = ""
+    connection: str = ""  # Its name.
+    number: int = 0  # Of the connection, within its gateway.
+
+
+class Event(Struct, array_like=True, omit_defaults=True):
+    """Something that explains a missing message, queue or exchange, or a step that was traced.
+
+    Failures are stored, so add fields only at the end.
+    """
 
     time_ms: int
     vhost: str
-    kind: str  # Of the subject: "queue" or "exchange".
+    kind: str  # Of the subject: "queue", "exchange", "connection" or "user".
     name: str
     fate: str
     detail: str = ""
     count: int = 0  # Of messages. Without any, the subject itself was removed.
     sample: Batch | None = None  # Some of the messages, without their bodies.
+    serial: int = 0  # It rises within one store.
+    client: Party | None = None
+    trace: str = ""  # The id of the trace whose step it is. The fields below are only for steps.
+    subscription: str | None = None
+    positions: list[int] | None = None  # Of the sample's messages.
+    path: list[Hop] | None = None
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.time_ms, self.serial
+
+    @property
+    def unnamed(self) -> int:
+        return self.count - (self.sample.count if self.sample else 0)
+
+    @property
+    def weight(self) -> int:
+        """Roughly the memory that it takes."""
+        extras = 40 * len(self.positions or ()) + 200 * len(self.path or ())
+        sample = self.sample.weight if self.sample else 0
+        return 400 + len(self.name) + len(self.detail) + extras + sample
+
+
+class Ledger(Struct, array_like=True):
+    """Exact counts of one vhost's failures, or of one trace's steps. The first kind is stored."""
+
+    vhost: str
+    trace: str
+    since_ms: int
+    totals: dict[str, int] = field(default_factory=dict)  # Of messages, by fate.
+    unnamed: int = 0  # Messages that were counted, and are in no sample.
+    recorded: int = 0  # Events.
+    recorded_until_ms: int = 0
+    forgotten: int = 0
+    forgotten_until_ms: int = 0
+
+
+class Coverage(Struct):
+    started_ms: int  # Steps are kept in memory, so the store has none from before.
+    ledgers: list[Ledger]
+
+
+class Location(Struct):
+    """Where a stored message stands with one subscription, or with None that none wants it."""
+
+    position: int
+    subscription: str | None
+    state: str  # "waiting", "held" or "retained".
+    holder: str = ""  # Its gateway's incarnation and its connection's number.
 
 
 class StoreStatus(Struct):
@@ -137,18 +200,14 @@ class StoreStatus(Struct):
     topics_deleted: int = 0
 
 
-SAMPLE_MESSAGES_MAX = 256
-_SAMPLE_BYTES_MAX = 64 * 1024
+SAMPLE_MESSAGES_MAX = 4096
+_SAMPLE_BYTES_MAX = 192 * 1024
 
 
 def sample_of(messages: Messages) -> Batch:
-    """The first few messages without their bodies: enough to find one by its id."""
-    count = size = 0
-    for properties in messages.properties[:SAMPLE_MESSAGES_MAX]:
-        count += 1
-        size += len(properties)
-        if size > _SAMPLE_BYTES_MAX:
-            break
+    """The first messages without their bodies: enough to find one by its id."""
+    sizes = map(len, messages.properties[:SAMPLE_MESSAGES_MAX])
+    count = bisect_left(list(accumulate(sizes, initial=0))[:-1], _SAMPLE_BYTES_MAX)
     sample = messages.slice(0, count)
     sample.bodies, sample.facts = [b""] * count, None
     return sample.pack()

@@ -102,7 +102,7 @@ async def _attach_target(
             target = target._replace(address=await _dynamic_node(stand_in, target))
         address = addresses.parse_terminus(target.address) if target.address else None
         if address is not None:
-            session.routes.check_exchange(address.exchange)
+            session.check_target(address.exchange)
             if address.queue is not None:
                 await _ensure_queue(session, address, target)
                 session.topology.require_queue(address.queue)

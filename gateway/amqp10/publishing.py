@@ -213,7 +213,12 @@ class PublisherLink(IncomingLink):
             address = addresses.parse_v2(to)
         except Refused as error:
             raise Refused(Code.PRECONDITION_FAILED, error.text) from None
-        self.session.routes.check_exchange(address.exchange)
+        try:
+            self.session.routes.check_exchange(address.exchange)
+        except Refused as error:
+            head = Messages(_ENCODING, False, [address.route], [message.before_cut()], [b""])
+            self.session.note_refused(error, head)
+            raise
         return self._routes_by_address.put(to, address.route)
 
     def _facts_of(self, message: Sections) -> Facts | None:

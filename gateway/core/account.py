@@ -98,6 +98,7 @@ class Account:
     def __init__(self, client: Client, connection: records.Connection, pressure: Pressure) -> None:
         self.client = client
         self.connection = connection
+        self.user = self.vhost = self.node_name = ""  # The session sets these.
         self.closed = False
         self.congested = False  # Whether the client's socket is full.
         self.blocked = False  # Whether an alarm holds it up.
@@ -107,6 +108,11 @@ class Account:
         self.unanswered_bytes = 0
         self._pressure = pressure
         self._paused = False
+
+    @property
+    def name(self) -> str:
+        peer = self.client.peer
+        return f"{peer.host}:{peer.port} -> {self.node_name}#{self.connection.number}"
 
     def own(self) -> records.Connection:
         """Names this connection as an owner, so that its end gets reported to the store."""

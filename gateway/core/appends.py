@@ -14,7 +14,6 @@ from keepwhile.actors.link.stores import (
     PartialAnswer,
     Stores,
 )
-from keepwhile.actors.model.messages import split_route
 from keepwhile.actors.model.records import Topic
 from keepwhile.actors.model.reports import Event, sample_of
 from keepwhile.actors.model.routing import Targets
@@ -22,11 +21,11 @@ from keepwhile.actors.model.vocabulary import Code, Reason, Refused, Rejection
 from keepwhile.actors.model.weights import weigh
 from keepwhile.gateway.core.account import Pressure
 from keepwhile.gateway.core.batch import RUN_BYTES_MAX, RUN_MESSAGES_MAX, Batch, Run, Span
+from keepwhile.gateway.core.notes import Notes
 from keepwhile.gateway.core.outcomes import Failed
-from keepwhile.gateway.core.receipts import Receipt
+from keepwhile.gateway.core.receipts import UNROUTABLE, Receipt
 from keepwhile.gateway.core.replica import Replica
 
-_NOTES_PER_SECOND_MAX: Final = 200
 _BYTES_WORTH_A_FRAME: Final = 512 * 1024
 _RUNS_WORTH_A_FRAME: Final = 96
 
@@ -42,16 +41,15 @@ class _Backlog:
 class Appends:
     """Owns every span from its routing to its answer. A topic gets its spans in that order."""
 
-    def __init__(self, stores: Stores, replica: Replica, pressure: Pressure) -> None:
+    def __init__(self, stores: Stores, replica: Replica, pressure: Pressure, notes: Notes) -> None:
         self._stores = stores
         self._replica = replica
         self._pressure = pressure
+        self._notes = notes
         self._loop = asyncio.get_running_loop()
         self._batch: Batch | None = None
         self._backlogs: dict[int, _Backlog] = {}
         self._during_alarm: list[tuple[Span, Targets]] = []
-        self._note_second = 0
-        self._notes = 0
 
     @property
     def waiting_topics(self) -> list[int]:
@@ -153,7 +151,10 @@ class Appends:
             _fail(run, Refused(Code.INTERNAL, "internal error; the store's log has the details"))
         elif verdict is Verdict.GONE or topic is None:
             for span, index in run.refused(refusal):
-                span.receipt.target_gone(index, span.width)
+                receipt = span.receipt
+                receipt.target_gone(index, span.width)
+                if receipt.problems.get(index) is UNROUTABLE:
+                    self._notes.failed(receipt.queue.account, receipt.messages, {index: UNROUTABLE})
         else:
             reason = Reason.MAXLEN if verdict is Verdict.MAXLEN else Reason.UNAVAILABLE
             rejection = Rejection(topic.name, reason)
@@ -201,21 +202,6 @@ class Appends:
             self._stores.send(Note(event, topic_id))
         self._refused(run, Refusal(0, topic_id, Verdict.UNAVAILABLE))
         span.receipt.answered(1)
-
-    def note_unroutable(self, vhost: str, receipt: Receipt, indexes: list[int]) -> None:
-        """Tells the history of as many as it can afford."""
-        second = int(self._loop.time())
-        if second != self._note_second:
-            self._note_second, self._notes = second, 0
-        self._notes += 1
-        if self._notes > _NOTES_PER_SECOND_MAX:
-            return
-        parts = split_route(receipt.routes[indexes[0]])
-        exchange, key = parts[0].decode(errors="replace"), parts[1].decode(errors="replace")
-        detail = f"no binding matched '{key}'" if exchange else f"no queue '{key}'"
-        sample = sample_of(receipt.messages.select(indexes))
-        event = Event(0, vhost, "exchange", exchange, "unroutable", detail, len(indexes), sample)
-        self._stores.send(Note(event))
 
 
 def _fail(run: Run, error: Refused) -> None:

@@ -59,7 +59,7 @@ class Core:
         self.transports = Transports(services)
         self.front = Front(services, self.logins, self.sessions)
         self.all_alarms = Alarms(services.pressure, services.appends, self.stores)
-        self._dispatch = Dispatch(services.consumers, self.replica)
+        self._dispatch = Dispatch(services.consumers, self.replica, services.tracer)
         self._timer = Timer(services.turns, self._tick)
         self._timer.start(TICK_MS)
 
@@ -84,6 +84,11 @@ class Core:
         """The rows of those among these topics that exist, in the same order."""
         rows = {row.id: row for row in await self.stores.ask(Describe(topics))}
         return [rows[topic] for topic in topics if topic in rows]
+
+    def send_counts(self) -> None:
+        """Tells the history now of the messages that were only counted."""
+        self.services.notes.send_counts()
+        self.services.tracer.send_counts()
 
     async def leased(self) -> None:
         await self.services.lease.wait()
@@ -146,6 +151,8 @@ class Core:
                 self.sessions.connection_removed(record, removal)
             else:
                 self._dispatch.topic_removed(removal.node.id)
+        if changes.policies:
+            self.services.tracer.follow_tree()
         if changes.users:
             self.sessions.recheck_rights(changes.users)
 
@@ -181,6 +188,7 @@ class Core:
             await asyncio.sleep(0.01)
         self.sessions.end_all(Refused(Code.SHUTDOWN, "the gateway is shutting down"))
         self.transports.serve()
+        self.send_counts()
         if self.stores.tree.attached:
             path = ("gateway", self.stores.identity.incarnation)
             left = self.stores.tree.ask(Delete(path, "it shut down"))

@@ -9,19 +9,23 @@ from keepwhile.actors.model.records import Topic
 from keepwhile.actors.model.vocabulary import Code, Refused, not_found
 from keepwhile.gateway.core.consumer import Consumer, ConsumerTable
 from keepwhile.gateway.core.replica import Replica
+from keepwhile.gateway.core.tracer import Tracer
 
 
 class Dispatch:
     """A fault while one consumer is told something costs only that consumer's connection."""
 
-    def __init__(self, table: ConsumerTable, replica: Replica) -> None:
+    def __init__(self, table: ConsumerTable, replica: Replica, tracer: Tracer) -> None:
         self._table = table
         self._replica = replica
+        self._tracer = tracer
 
     def deliver(self, notice: frames.Deliver) -> None:
         consumer = self._table.by_number.get(notice.consumer)
         if consumer is not None:
             try:
+                if self._replica.tracing:
+                    self._tracer.delivering(consumer.account, consumer.reader.topic)
                 consumer.on_deliver(notice)
             except Exception as error:
                 consumer.account.fault(error)

@@ -9,9 +9,11 @@ from keepwhile.actors.model.messages import Facts, Messages, decoder
 from keepwhile.actors.model.routing import Targets
 from keepwhile.actors.model.vocabulary import Refused
 from keepwhile.gateway.core.appends import Appends
+from keepwhile.gateway.core.notes import Notes
 from keepwhile.gateway.core.outcomes import Failed
 from keepwhile.gateway.core.receipts import UNROUTABLE, Receipt, Receipts
 from keepwhile.gateway.core.routes import Routes
+from keepwhile.gateway.core.tracer import Tracer
 
 __all__ = ["Publisher", "Receipt"]
 
@@ -22,10 +24,18 @@ class Publisher:
     """One ordered stream of publishes: a channel, a link or a connection."""
 
     def __init__(
-        self, routes: Routes, appends: Appends, receipts: Receipts, stop_at_error: bool
+        self,
+        routes: Routes,
+        appends: Appends,
+        notes: Notes,
+        tracer: Tracer,
+        receipts: Receipts,
+        stop_at_error: bool,
     ) -> None:
         self._routes = routes
         self._appends = appends
+        self._notes = notes
+        self._tracer = tracer
         self._receipts = receipts
         self._stop_at_error = stop_at_error
 
@@ -44,11 +54,13 @@ class Publisher:
         a message that cannot be routed and all after it are dropped, and the error is returned.
         """
         receipt = self._new_receipt(messages, token)
+        if self._routes.tracing:
+            self._tracer.publishing(self._receipts.account, self._routes, messages)
         error = self._route(receipt)
         if len(receipt.problems):
-            unroutable = [at for at, problem in receipt.problems.items() if problem is UNROUTABLE]
-            if unroutable:
-                self._appends.note_unroutable(self._routes.vhost, receipt, unroutable)
+            self._notes.failed(self._receipts.account, messages, receipt.problems)
+        if error is not None:
+            self._notes.refused_from(self._receipts.account, messages, receipt.count, error)
         self._receipts.add(receipt)
         return error
 

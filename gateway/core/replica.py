@@ -31,6 +31,7 @@ class Replica(Nodes):
         self.router = Router(self, self.policies)
         self.routes = RouteCache(self.router, self.policies)
         self.revision = 0
+        self.tracing = False  # The tracer sets it, and the data path tests it.
         self._memberships: dict[int, dict[int, records.Membership]] = {}
         # Caches compare these, to know that they are stale.
         self.routing_version = 0

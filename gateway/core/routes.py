@@ -29,6 +29,10 @@ class Routes:
         self._exchanges: BoundedCache[int, bool] = BoundedCache(_REMEMBERED_MAX)
         self._allowed_routes: BoundedCache[bytes, bool] = BoundedCache(_REMEMBERED_MAX)
 
+    @property
+    def tracing(self) -> bool:
+        return self._replica.tracing
+
     def cached(self, route: bytes, facts: Facts | None) -> Targets | None:
         """A message's targets, if they are known, and known to be allowed."""
         cached = self._cache.get(route)

@@ -12,8 +12,10 @@ from keepwhile.gateway.core.consumer import ConsumerTable
 from keepwhile.gateway.core.departures import Departures
 from keepwhile.gateway.core.lease import Lease
 from keepwhile.gateway.core.memory import OutputBudget
+from keepwhile.gateway.core.notes import Notes
 from keepwhile.gateway.core.replica import Replica
 from keepwhile.gateway.core.settlements import Settlements
+from keepwhile.gateway.core.tracer import Tracer
 from keepwhile.gateway.core.turns import Turns
 
 
@@ -29,7 +31,9 @@ class Services:
         self.lease = Lease(stores)
         self.pressure = Pressure()
         self.budget = OutputBudget()
-        self.appends = Appends(stores, replica, self.pressure)
+        self.notes = Notes(stores)
+        self.tracer = Tracer(clock, replica, stores)
+        self.appends = Appends(stores, replica, self.pressure, self.notes)
         self.settlements = Settlements(stores, self.appends)
         self.consumers = ConsumerTable(stores, self.settlements, self.turns, self.budget)
         self.departures = Departures(stores)

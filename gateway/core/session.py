@@ -20,6 +20,7 @@ from keepwhile.gateway.core.account import Account, Client
 from keepwhile.gateway.core.consumer import Consumer, Pool, Sink
 from keepwhile.gateway.core.delivery import Delivery
 from keepwhile.gateway.core.message import storable
+from keepwhile.gateway.core.outcomes import Failed, Problem
 from keepwhile.gateway.core.publisher import Publisher
 from keepwhile.gateway.core.readers import argument, make_reader
 from keepwhile.gateway.core.receipts import Receipt, Receipts
@@ -139,7 +140,24 @@ class Session(Account):
         """Adds to the history of discards."""
         self._stores.send(commands.Note(event, topic_id))
 
+    def note_refused(self, error: Refused, messages: Messages) -> None:
+        """Records a publish that was refused before it reached a `Publisher`."""
+        problems: dict[int, Problem] = dict.fromkeys(range(len(messages)), Failed(error))
+        self._services.notes.failed(self, messages, problems)
+
+    def _refuse_unread(self, error: Refused, exchange: str | None = None) -> Refused:
+        self._services.notes.refused_unread(self, error, exchange)
+        return error
+
     # Rights.
+
+    def check_target(self, exchange: str) -> None:
+        """For a client that names where it will publish before it sends a message."""
+        try:
+            self.routes.check_exchange(exchange)
+        except Refused as error:
+            self._refuse_unread(error, exchange)
+            raise
 
     def has_tag(self, tag: str) -> bool:
         user = self.replica.at(records.User, "user", self.user)
@@ -148,7 +166,7 @@ class Session(Account):
     def check_user_id(self, user_id: str) -> None:
         if user_id != self.user and not self.has_tag("impersonator"):
             text = f"user_id property set to '{user_id}' but authenticated user was '{self.user}'"
-            raise Refused(Code.PRECONDITION_FAILED, text)
+            raise self._refuse_unread(Refused(Code.PRECONDITION_FAILED, text))
 
     def _check_read(self, queue: str) -> None:
         if not queue.startswith(DIRECT_REPLY_TO + "."):
@@ -177,7 +195,10 @@ class Session(Account):
         if self._receipts is None:
             self._receipts = WeakSet()
         self._receipts.add(receipts)
-        return Publisher(self.routes, self._services.appends, receipts, stop_at_error)
+        services = self._services
+        return Publisher(
+            self.routes, services.appends, services.notes, services.tracer, receipts, stop_at_error
+        )
 
     async def publish(self, messages: Messages) -> Receipt:
         """For cold paths, which can wait for one answer at a time."""
@@ -199,7 +220,7 @@ class Session(Account):
         limit = self.settings.message_bytes_max
         if body_bytes > limit:
             text = f"message size {body_bytes} is larger than configured max size {limit}"
-            raise Refused(Code.TOO_LARGE, text)
+            raise self._refuse_unread(Refused(Code.TOO_LARGE, text))
 
     # Consuming.
 

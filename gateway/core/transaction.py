@@ -24,7 +24,11 @@ class Transaction:
 
     def publish(self, messages: Messages, token: object = None) -> None:
         """Raises at once for a missing exchange or permission."""
-        self._session.routes.check(messages)
+        try:
+            self._session.routes.check(messages)
+        except Refused as error:
+            self._session.note_refused(error, messages)
+            raise
         size = sum(map(len, messages.bodies + messages.properties))
         size += _BYTES_PER_MESSAGE * len(messages)
         # The limit is the session's, or many channels would multiply it.

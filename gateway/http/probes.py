@@ -43,11 +43,6 @@ def register(core: Core) -> None:
     )
 
 
-def _name(session: Session) -> str:
-    peer = session.client.peer
-    return f"{peer.host}:{peer.port} -> {session.node_name}#{session.connection.number}"
-
-
 def _sessions(core: Core, wanted: Json) -> list[Session]:
     """`wanted` may name a `vhost`, a `user`, a connection's `name` and a consumed `topic`."""
     vhost, user, name, topic = map(wanted.get, ("vhost", "user", "name", "topic"))
@@ -57,7 +52,7 @@ def _sessions(core: Core, wanted: Json) -> list[Session]:
         if not isinstance(session.client, RequestClient)
         and vhost in (None, session.vhost)
         and user in (None, session.user)
-        and (name is None or name == _name(session))
+        and (name is None or name == session.name)
         and (topic is None or any(c.reader.topic == topic for c in session.consumers.values()))
     ]
 
@@ -76,7 +71,7 @@ def _connections(session: Session) -> list[Json]:
     local = getattr(client, "local_address", None)
     host, port, *_ = local or (settings.host, settings.zmq_port)
     row = {
-        "name": _name(session),
+        "name": session.name,
         "node": session.node_name,
         "vhost": session.vhost,
         "user": session.user,
@@ -104,12 +99,12 @@ def _connections(session: Session) -> list[Json]:
 
 
 def _channel_identity(session: Session, number: int) -> Json:
-    name = f"{_name(session)} ({number})"
+    name = f"{session.name} ({number})"
     return {"name": name, "number": number, "node": session.node_name, "user": session.user}
 
 
 def _channels(session: Session) -> list[Json]:
-    name, peer = _name(session), session.client.peer
+    name, peer = session.name, session.client.peer
     return [
         {
             **_channel_identity(session, channel["number"]),
@@ -156,7 +151,7 @@ def _consumer(session: Session, consumer: Consumer, channel: int) -> Json:
         "arguments": consumer.arguments,
         "channel_details": {
             **_channel_identity(session, channel),
-            "connection_name": _name(session),
+            "connection_name": session.name,
             "peer_host": session.client.peer.host,
             "peer_port": session.client.peer.port,
         },

@@ -188,7 +188,7 @@ class StompConnection(Engine):
 
     async def _declare_and_send(self, frame: Frame, queue: str) -> None:
         if queue:
-            self._session.routes.check_exchange("")
+            self._sender.check_allowed(frame, destination_of(frame))
             await queues.declare_queue(self._session.topology, queue, frame)
         if not self._resolve_reply_to(frame):
             await self._subscriptions.subscribe_to_replies(frame.headers[b"reply-to"])

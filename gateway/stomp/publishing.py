@@ -6,7 +6,7 @@ from typing import Final
 
 from keepwhile.actors.model.cache import BoundedCache
 from keepwhile.actors.model.messages import Facts, Messages
-from keepwhile.actors.model.vocabulary import Encoding
+from keepwhile.actors.model.vocabulary import Encoding, Refused
 from keepwhile.gateway.core.message import TEXT_FACT_HEADERS, facts_of
 from keepwhile.gateway.core.receipts import Receipt
 from keepwhile.gateway.core.session import Session
@@ -41,6 +41,13 @@ def destination_of(frame: Frame) -> Destination:
     return destination
 
 
+def _properties(frame: Frame) -> bytes:
+    headers = frame.headers
+    if (message_id := headers.get(b"message-id")) is not None:
+        headers.setdefault(b"amqp-message-id", message_id)
+    return content.write(headers)
+
+
 class Sender:
     """Owns one connection's run of SEND frames, of which nothing leaves until `flush`."""
 
@@ -71,14 +78,21 @@ class Sender:
                 return True
         return not self._topology.queue_id(name)
 
+    def check_allowed(self, frame: Frame, destination: Destination) -> None:
+        """A SEND that would be refused must not create its queue first."""
+        try:
+            self._session.routes.check_exchange("")
+        except Refused as error:
+            head = Messages(_STOMP, False, [destination.route], [_properties(frame)], [b""])
+            self._session.note_refused(error, head)
+            raise
+
     def add(self, frame: Frame, destination: Destination) -> None:
         headers = frame.headers
         if b"user-id" in headers:
             self._session.check_user_id(frame.text(b"user-id"))
-        if (message_id := headers.get(b"message-id")) is not None:
-            headers.setdefault(b"amqp-message-id", message_id)
         facts, persistent = _facts(frame), frame.flag(b"persistent")
-        properties = content.write(headers)
+        properties = _properties(frame)
         if b"transaction" in headers:
             routes, bodies = [destination.route], [frame.body]
             messages = Messages(_STOMP, persistent, routes, [properties], bodies, [facts])

@@ -15,7 +15,7 @@ from keepwhile.store.cluster.membership import POLL_SECONDS, Membership
 from keepwhile.store.cluster.placement import ClusterPlacement
 from keepwhile.store.cluster.store import ClusterStore, FollowerStore
 from keepwhile.store.forwarding.forwarder import ReadHeaders
-from keepwhile.store.history import Events
+from keepwhile.store.history.events import Events
 from keepwhile.store.keeper import Keeper
 from keepwhile.store.router import Router
 from keepwhile.store.server import Server

@@ -1,7 +1,7 @@
 """Commands about the broker as a whole."""
 
 from keepwhile.actors.link import commands
-from keepwhile.actors.model.reports import DelayedMessage, Event
+from keepwhile.actors.model.reports import Coverage, DelayedMessage, Event
 from keepwhile.store.calls import Calls
 from keepwhile.store.forwarding.delays import Delays
 from keepwhile.store.handlers import LATER, Handlers
@@ -33,6 +33,8 @@ class BrokerCommands:
     def handlers(self) -> Handlers:
         return {
             commands.History: self.history,
+            commands.Cover: self.cover,
+            commands.Introduce: self.introduce,
             commands.ListDelayed: self.list_delayed,
             commands.Reschedule: self.reschedule,
             commands.EnableFlag: self.enable_flag,
@@ -42,6 +44,14 @@ class BrokerCommands:
 
     def history(self, peer: Peer, command: commands.History) -> list[Event]:
         return self._turn.events.search(command)
+
+    def cover(self, peer: Peer, command: commands.Cover) -> Coverage:
+        return self._turn.events.coverage(command.vhost)
+
+    def introduce(self, peer: Peer, command: commands.Introduce) -> None:
+        given = command.party
+        party = self._turn.events.party(peer.incarnation, given.number)
+        party.user, party.protocol, party.connection = given.user, given.protocol, given.connection
 
     def list_delayed(
         self, peer: Peer, command: commands.ListDelayed

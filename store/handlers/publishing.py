@@ -138,7 +138,12 @@ class Publishing:
         return None
 
     def note(self, peer: Peer, command: commands.Note) -> None:
-        if topic := self._topics.get(command.topic):
-            topic.info.record_event(command.event)
+        event, turn = command.event, self._turn
+        if event.trace:
+            # The gateway's time puts it ahead of steps in other stores, and ours ahead of our own.
+            event.time_ms = min(event.time_ms or turn.now_ms, turn.now_ms)
+            turn.events.record_step(event)
+        elif topic := self._topics.get(command.topic):
+            topic.info.record_event(event)
         else:
-            self._turn.record(command.event)
+            turn.record(event)

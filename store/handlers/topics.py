@@ -4,7 +4,7 @@ from typing import Any
 
 from keepwhile.actors.link import commands
 from keepwhile.actors.link.commands import Effect
-from keepwhile.actors.model.reports import StoredRun, TopicRow, TopicStats
+from keepwhile.actors.model.reports import Location, StoredRun, TopicRow, TopicStats
 from keepwhile.actors.model.vocabulary import REPLICATOR_PREFIX, Code, Refused, TopicState
 from keepwhile.store.cascade import Cascade
 from keepwhile.store.handlers import Handlers
@@ -34,6 +34,7 @@ class TopicCommands:
             commands.Stats: self.stats,
             commands.InternalStats: self.internal_stats,
             commands.Peek: self.peek,
+            commands.Locate: self.locate,
             commands.Purge: self.purge,
             commands.Skip: self.skip,
             commands.Seek: self.seek,
@@ -79,6 +80,10 @@ class TopicCommands:
     def peek(self, peer: Peer, command: commands.Peek) -> list[StoredRun]:
         data = self._cascade.use(command.topic, Use.READ).open()
         return browsing.peek(data, command)
+
+    def locate(self, peer: Peer, command: commands.Locate) -> list[Location]:
+        data = self._cascade.use(command.topic, Use.READ).open()
+        return [each for position in command.positions for each in browsing.locate(data, position)]
 
     # Changing.
 

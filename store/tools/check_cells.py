@@ -22,6 +22,7 @@ _CELLS: dict[bytes, tuple[str, str, int | None]] = {
     Key.PRODUCER_SNAPSHOT: ("its producers' numbers", "their repeats will be stored again", 0),
     Key.PRODUCER_JOURNAL: ("a producer's numbers", "their repeats will be stored again", 0),
     Key.COMPACTED_KEY: ("a compacted key", "the view may keep an older message of that key", 0),
+    Key.HISTORY: ("a part of the history of failures", "`why` no longer tells of them", 0),
     Key.PROTOCOL: ("a retained message or a session's state", "it is lost", None),
 }
 _OTHER_CELL = ("a note", "no message is lost", 0)

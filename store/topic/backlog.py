@@ -8,6 +8,7 @@ from typing import Any, Final
 from keepwhile.actors.link.frames import Deliver
 from keepwhile.actors.model.ranges import Range
 from keepwhile.actors.model.vocabulary import REPLICATOR_PREFIX, Outcome
+from keepwhile.store.topic import tracing
 from keepwhile.store.topic.consumer import Consumer
 from keepwhile.store.topic.cursor import Cursor
 from keepwhile.store.topic.deadlines import Deadlines
@@ -94,6 +95,8 @@ class Backlog:
         consumer.byte_credit -= weight
         consumer.outbox.notify(notice)
         info.tally.delivered += count
+        if info.turn.tracing:
+            tracing.delivered(info, consumer, entry, first, end)
         info.changed()
         return count
 
@@ -172,6 +175,8 @@ class Backlog:
         self.held_bytes = self.held_bytes - cursor.measure(first, end)[1] if self.held_count else 0
         self.used_ms = info.turn.now_ms
         info.changed()
+        if info.turn.tracing:
+            tracing.settled(info, self.name, cursor, first, end, outcome)
         if outcome is Outcome.ACK or (outcome is Outcome.REJECT and self.name is None):
             cursor.acknowledge(first, end)
             info.tally.acknowledged += end - first

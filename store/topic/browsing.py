@@ -1,10 +1,10 @@
-"""What an operator does with a topic's messages: peek, skip, seek and purge."""
+"""What an operator does with a topic's messages: peek, locate, skip, seek and purge."""
 
 from msgspec.structs import replace
 
 from keepwhile.actors.link.commands import UNLIMITED, Peek, Start
 from keepwhile.actors.model.ranges import ENDLESS
-from keepwhile.actors.model.reports import StoredRun
+from keepwhile.actors.model.reports import Location, StoredRun
 from keepwhile.actors.model.vocabulary import LANE_SHIFT, Outcome
 from keepwhile.store.storage.structures import VIEW
 from keepwhile.store.topic import compaction
@@ -44,10 +44,29 @@ def peek(data: TopicData, wanted: Peek) -> list[StoredRun]:
                 size += messages.weight()
                 if not wanted.with_bodies:
                     messages = replace(messages, bodies=[b""] * len(messages))
-                found.append(StoredRun(first, entry.time_ms, messages.pack()))
+                batch = replace(messages.pack(), size=entry.size(first, stop))
+                found.append(StoredRun(first, entry.time_ms, batch))
                 count -= stop - first
             first = stop
     return found
+
+
+def locate(data: TopicData, position: int) -> list[Location]:
+    found = []
+    for name, subscription in data.subscriptions.items():
+        if position in subscription.cursor.acknowledged:
+            continue
+        holder = next((each for each in subscription.members if position in each.held), None)
+        if holder is None:
+            found.append(Location(position, name, "waiting"))
+        else:
+            found.append(
+                Location(position, name, "held", f"{holder.gateway}/{holder.reader.connection}")
+            )
+    data.release_acknowledged()
+    return found or (
+        [] if position in data.log.released else [Location(position, None, "retained")]
+    )
 
 
 def skip(subscription: Subscription, count: int, why: str) -> int:

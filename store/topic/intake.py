@@ -8,6 +8,7 @@ from keepwhile.actors.link.commands import Verdict
 from keepwhile.actors.model.messages import Facts, Messages
 from keepwhile.actors.model.ranges import ENDLESS
 from keepwhile.store.storage import Damaged
+from keepwhile.store.topic import tracing
 from keepwhile.store.topic.backlog import Backlog
 from keepwhile.store.topic.data import TopicData
 from keepwhile.store.topic.dedup import Producers
@@ -159,6 +160,8 @@ def _append_to_lane(data: TopicData, lane: int, run: Run, durable: bool) -> None
         cursor.ready_bytes += run.size
     entry = data.log.append(lane, turn.now_ms, run, durable, cache)
     turn.must_commit = turn.must_commit or durable
+    if turn.tracing:
+        tracing.queued(data.info, entry)
     for subscription in data.readers:
         subscription.dispatch(entry)
     if data.deadlines.have_own:

@@ -58,4 +58,4 @@ def test_a_fate_is_found_in_any_case_and_behind_many_others(cli, api):
                 channel.basic_publish("", "full", b"x")
     assert [event["name"] for event in cli.json("why --fate Purged")] == ["q"]
     assert "known: unroutable" in cli.fails(1, "why --fate purgd")
-    assert "--queue NAME" in cli.fails(4, "why never-sent")
+    assert "does not tell whether it was delivered" in cli.fails(4, "why never-sent")

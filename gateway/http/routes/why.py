@@ -1,27 +1,25 @@
-"""The recent fate of messages that did not arrive, and of queues and exchanges that went."""
+"""What became of messages, and of queues and exchanges that went."""
 
-import base64
-import re
-import uuid
-from contextlib import suppress
+from collections import Counter
+from contextlib import aclosing
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from keepwhile.actors.link.commands import History
+from keepwhile.actors.link.commands import Cover, History
 from keepwhile.actors.model.reports import Event
-from keepwhile.gateway.core import encodings
-from keepwhile.gateway.core.message import storable
-from keepwhile.gateway.http import bodies, pacing
-from keepwhile.gateway.http.context import DEFAULT_EXCHANGE, Context, exchange_name
+from keepwhile.actors.model.traces import traces_in
+from keepwhile.gateway.http import events, notices, sight
+from keepwhile.gateway.http.context import Context, exchange_name
+from keepwhile.gateway.http.filters import Filter, Sought
+from keepwhile.gateway.http.summary import cause, summary
 from keepwhile.gateway.http.table import Json, Role, bad_request, route
-from keepwhile.gateway.stomp import wire as stomp_wire
+from keepwhile.gateway.http.whereabouts import Whereabouts
 
-_SEARCHED_MAX = 1000
-_ALL_EVENTS = 1 << 30  # A store's history has bounds of its own.
-_SAMPLES_SHOWN = 5
+_UNNAMED_SHOWN = 3
 _FATES = (
     "unroutable",
+    "refused",
     "rejected",
     "duplicate",
     "expired",
@@ -32,78 +30,46 @@ _FATES = (
     "cancelled",
     "deleted",
 )
+Limit = Annotated[int, Meta(ge=1, le=1000)]
 
 
-class Recent(Struct):
+class WhyQuery(Filter):
     vhost: str | None = None
-    fate: str | None = None
-    limit: Annotated[int, Meta(ge=1, le=_SEARCHED_MAX)] = 100
-
-
-class WhyQuery(Recent):
-    message_id: str | None = None
     queue: str | None = None
     exchange: str | None = None
+    fate: str | None = None
+    text: str | None = None
+    before: Annotated[str, Meta(pattern=r"^[0-9]{1,18}-[0-9]{1,18}$")] | None = None
+    limit: Limit = 100
 
 
-class _Sought:
-    """A message id as events show it. Stores can search only for its bytes, in each spelling."""
-
-    def __init__(self, text: str) -> None:
-        self.ids: list[str | bytes] = [text]
-        spellings = [text.encode(), stomp_wire.escape(text)]
-        with suppress(ValueError):
-            identifier = uuid.UUID(text)
-            self.ids.append(identifier.urn)
-            spellings += [identifier.bytes, str(identifier).encode()]
-        if re.fullmatch("[0-9]{1,20}", text) and (number := int(text)) < 1 << 64:
-            # AMQP 1.0's ulong, smallulong and ulong0.
-            spellings.append(b"\x80" + number.to_bytes(8))
-            spellings += [b"\x53%c" % number] if number < 256 else []
-            spellings += [b"\x44"] if number == 0 else []
-        with suppress(ValueError):
-            if isinstance(binary := storable(base64.b64decode(text, validate=True)), bytes):
-                self.ids.append(binary)
-                spellings.append(binary)
-        self.spellings = list(dict.fromkeys(spellings))
+class StoryQuery(Filter):
+    vhost: str = "/"
+    queue: str | None = None
+    limit: Limit = 200
 
 
-def _samples(event: Event, sought: _Sought | None) -> list[Json]:
-    """The first few of the event's messages, or those with this id."""
-    if event.sample is None:
-        return []
+class TotalsQuery(Struct):
+    vhost: str | None = None
+
+
+def _chosen(event: Event, sought: Sought, text: str | None) -> list[int] | None:
+    """The indexes of the messages to show of an event's sample, or None to pass it over."""
+    if text is not None and text.lower() in f"{event.name}\n{event.detail}".lower():
+        text = None
+    if event.sample is None or (text is not None and text.encode() not in event.sample.head):
+        return None if sought or text is not None else []
     messages = event.sample.unpack()
-    rows = []
-    for index, properties in enumerate(messages.properties):
-        if sought is None or any(each in properties for each in sought.spellings):
-            found = storable(encodings.decode(messages.encoding, properties, b"").message_id)
-            if sought is None or found in sought.ids:
-                rows.append({"message_id": found} | bodies.route_of(messages, index))
-        if len(rows) == _SAMPLES_SHOWN:
-            break
-    return rows
-
-
-def _may_read(context: Context, event: Event) -> bool:
-    name = event.name or DEFAULT_EXCHANGE
-    rights = context.rights(event.vhost)
-    return context.has(Role.MONITORING) or any(rights.allows(r, name) for r in ("read", "write"))
-
-
-async def _search(
-    context: Context, vhost: str | None, name: str | None, spellings: list[bytes], depth: int
-) -> list[Event]:
-    """Newest first, and each once, however many of the spellings it has."""
-    events: list[Event] = []
-    for number, spelling in enumerate(spellings):
-        earlier = spellings[:number]
-        for part in await context.core.ask_all(History(vhost, name, spelling, depth)):
-            events += (
-                event
-                for event in part
-                if not (event.sample and any(each in event.sample.head for each in earlier))
-            )
-    return sorted(events, key=lambda event: event.time_ms, reverse=True)
+    indexes = sought.among(messages)
+    if text is not None:
+        needle = text.encode()
+        indexes = [
+            index
+            for index in indexes
+            if needle in messages.routes[index] + messages.properties[index]
+            and any(text in str(each or "") for each in events.names_of(messages, index).values())
+        ]
+    return indexes or None
 
 
 async def _explain(context: Context, query: WhyQuery, messages_only: bool) -> list[Json]:
@@ -117,33 +83,99 @@ async def _explain(context: Context, query: WhyQuery, messages_only: bool) -> li
     fate = query.fate and query.fate.lower().replace("_", "-")
     if fate not in (None, *_FATES):
         raise bad_request(f"unknown fate '{query.fate}'; known: {', '.join(_FATES)}")
-    sought = None if query.message_id is None else _Sought(query.message_id)
-    # Stores cannot tell these apart, so newer events of other kinds must not use the limit up.
-    depth = _ALL_EVENTS if fate or sought else _SEARCHED_MAX
-    events = await _search(context, query.vhost, name, sought.spellings if sought else [b""], depth)
+    sought = Sought(query)
+    wanted = History(query.vhost, name, sought.needles, fate=fate)
+    if query.before is not None:
+        time_ms, serial = map(int, query.before.split("-"))
+        wanted.before = (time_ms, serial)
     rows: list[Json] = []
-    async for part in pacing.slices(events, 50):
-        for event in part:
-            if kind not in (None, event.kind) or fate not in (None, event.fate):
+    async with aclosing(events.search(context, wanted)) as found:
+        async for event in found:
+            if kind not in (None, event.kind) or (messages_only and not event.count):
                 continue
-            if (messages_only and not event.count) or not _may_read(context, event):
-                continue
-            samples = _samples(event, sought)
-            if samples or sought is None:
-                fields = (each for each in event.__struct_fields__ if each != "sample")
-                rows.append({each: getattr(event, each) for each in fields} | {"messages": samples})
+            if (indexes := _chosen(event, sought, query.text)) is not None:
+                rows.append(events.row(context, event, indexes))
             if len(rows) == query.limit:
-                return rows
+                break
     return rows
 
 
 @route("GET", "/api/why")
 async def why(context: Context, query: WhyQuery) -> list[Json]:
-    """Recent events, newest first: all, or those of a message id, a queue or an exchange."""
+    """Recent failures, newest first: all, or those of some messages, a queue or an exchange."""
     return await _explain(context, query, False)
 
 
 @route("GET", "/api/rejections")
-async def list_rejections(context: Context, query: Recent) -> list[Json]:
+async def list_rejections(context: Context, query: WhyQuery) -> list[Json]:
     """Recent events in which messages were refused or discarded, newest first."""
-    return await _explain(context, WhyQuery(query.vhost, query.fate, query.limit), True)
+    return await _explain(context, query, True)
+
+
+@route("GET", "/api/rejections/totals", 200, 404)
+async def rejection_totals(context: Context, query: TotalsQuery) -> Json:
+    """How many messages met each fate, including those that no event names any more."""
+    vhosts = set(context.vhosts(query.vhost))
+    context.core.send_counts()
+    coverages = await context.core.ask_all(Cover(query.vhost))
+    ledgers = [e for part in coverages for e in part.ledgers if e.vhost in vhosts and not e.trace]
+    totals = sum((Counter(each.totals) for each in ledgers), Counter[str]())
+    return {"totals": dict(totals), "notices": notices.of_failures(ledgers)}
+
+
+async def _steps(context: Context, query: StoryQuery, sought: Sought) -> list[Json]:
+    """The newest, in the order of time. There is one too many if the limit has cut them short."""
+    steps: list[Json] = []
+    wanted = History(query.vhost, None, sought.needles, traced=True)
+    async with aclosing(events.search(context, wanted)) as found:
+        async for event in found:
+            if event.kind == "queue" and query.queue not in (None, event.name):
+                continue
+            if indexes := _chosen(event, sought, None):
+                steps.append(events.row(context, event, indexes))
+            if len(steps) > query.limit:
+                break
+    return steps[::-1]
+
+
+async def _unnamed(context: Context, vhost: str) -> list[str]:
+    """The latest failures in which any message may have been."""
+    told: list[str] = []
+    async with aclosing(events.search(context, History(vhost, unnamed=True))) as found:
+        async for event in found:
+            what = cause(events.row(context, event, []))
+            when = notices.moment(event.time_ms)
+            told.append(f"It may be among {event.unnamed:,} without a known id: {what}, {when}.")
+            if len(told) == _UNNAMED_SHOWN:
+                break
+    return told
+
+
+@route("GET", "/api/story", 200, 404)
+async def story(context: Context, query: StoryQuery) -> Json:
+    """All that is known of the messages that match: their steps, and where they are now."""
+    vhost, sought = context.vhost(query.vhost).name, Sought(query)
+    if not sought:
+        raise bad_request("give 'message_id', 'correlation_id', 'header' or 'routing_key'")
+    # The search follows the way of a message, so that it finds one that moves on meanwhile.
+    search = Whereabouts(context, vhost, sought)
+    if query.queue is None:
+        await search.under_delay()
+    earlier = await _steps(context, query, sought)
+    await search.in_queues(query.queue, {s["name"] for s in earlier if s["kind"] == "queue"})
+    steps = await _steps(context, query, sought)
+
+    told = [] if steps or search.found else await _unnamed(context, vhost)
+    if len(steps) > query.limit:
+        del steps[0]
+        told.append(f"Only the newest {query.limit:,} steps are shown.")
+    coverages = await context.core.ask_all(Cover(vhost))
+    traces = [each for each in traces_in(context.replica) if sight.sees_trace(context, each)]
+    told += search.notices
+    told += notices.of_failures([e for part in coverages for e in part.ledgers if not e.trace])
+    now_ms = context.core.clock.now_ms()
+    told += notices.of_traces([each for each in traces if each.vhost == vhost], coverages, now_ms)
+    if not context.has(Role.MONITORING) or not search.saw_all:
+        told.append("It covers only the queues and exchanges that your permissions allow.")
+    text = summary(steps, search.found)
+    return {"summary": text, "steps": steps, "now": search.found, "notices": told}

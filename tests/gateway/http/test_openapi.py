@@ -106,7 +106,7 @@ class World:
             self.connection = connect_pika(api.broker)
             self.connection.channel()
             values["name"] = quote(api.get(f"/api/{subject}")[-1]["name"])
-        return template.format_map(values)
+        return template.format_map(values) + ("?message_id=m" if subject == "story" else "")
 
 
 def test_every_described_operation_works(broker):

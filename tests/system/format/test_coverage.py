@@ -1,19 +1,22 @@
 """Whatever the code can store, a fixture holds. If not, add it to the program that makes them."""
 
+import json
 from contextlib import closing
 from pathlib import Path
 from typing import get_args
 
 import pytest
 
+from keepwhile.actors.link.commands import Cover, History
 from keepwhile.actors.link.frames import Delta, read_answers
 from keepwhile.actors.model import messages as batch
 from keepwhile.actors.model import records
 from keepwhile.actors.model.ranges import ENDLESS
+from keepwhile.actors.model.reports import Event, Ledger, Party
 from keepwhile.actors.model.vocabulary import Encoding, QueueType
 from keepwhile.gateway.mqtt import cells
 from keepwhile.store.disk import STORE_OWNER, Disk, Key, read_entry
-from keepwhile.store.storage import Damaged
+from keepwhile.store.storage import Damaged, Writes
 from keepwhile.store.storage.sqlite import SqliteStorage
 from keepwhile.store.storage.structures import (
     VIEW,
@@ -27,11 +30,16 @@ from keepwhile.store.storage.structures import (
 from keepwhile.store.tools import cells_of, entries_of
 from keepwhile.store.tools.check_journal import read_record
 from tests.harness.steps import check, database, flip
+from tests.store.rig import FaultyStorage, Rig
 from tests.system.format import sqlite_copy
 
 KEYS = {name: value for name, value in vars(Key).items() if name.isupper()}
+HISTORY_CELLS = {
+    bytes.fromhex(key): bytes.fromhex(value)
+    for key, value in json.loads(Path(__file__).with_name("history-2.json").read_text()).items()
+}
 STRUCTURES = (
-    *(records.Node, LogState, CursorState, Page),
+    *(records.Node, LogState, CursorState, Page, Event, Ledger),
     *(JournalRecord, batch.Messages, TopicChange, CursorChange),
     *(batch.Batch, batch.Head, batch.Facts, batch.Death),
     *(cells.Retained, cells.Expiry, cells.Unreleased, cells.Unfinished),
@@ -73,8 +81,22 @@ def test_they_have_every_kind_of_cell(disk, newest):
         for owner in storage.owners()
         for key, _ in cells_of(storage, owner)
     ]
+    keys += HISTORY_CELLS
     for prefix in (*KEYS.values(), *tables):
         assert any(key.startswith(prefix) for key in keys), f"no cell {prefix}"
+
+
+def test_a_stored_history_is_read():
+    storage, writes = FaultyStorage(), Writes()
+    writes.cells = {(STORE_OWNER, key): value for key, value in HISTORY_CELLS.items()}
+    storage.stage(writes)
+    storage.commit()
+    gateway = Rig(storage).gateway
+    (event,) = gateway.ask(History())
+    assert (event.name, event.fate, event.count, event.unnamed) == ("x", "unroutable", 3, 2)
+    assert event.client == Party("u", "", "#1", 1)
+    counts = Ledger("/", "", event.time_ms, {"unroutable": 3}, 2, 1, event.time_ms)
+    assert gateway.ask(Cover()).ledgers == [counts]
 
 
 def test_format_2_has_a_journal_joined_entries_and_a_large_cell(newest):

@@ -1,0 +1,61 @@
+"""Searching the stores' history, and showing a user what they may see of it."""
+
+from collections.abc import AsyncGenerator
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from keepwhile.actors.link.commands import History
+from keepwhile.actors.model.messages import Messages
+from keepwhile.actors.model.reports import Event
+from keepwhile.gateway.core import encodings
+from keepwhile.gateway.core.message import storable
+from keepwhile.gateway.http import bodies, pacing, sight
+from keepwhile.gateway.http.context import Context
+from keepwhile.gateway.http.table import Json
+
+_ASKED_AT_ONCE = 1000
+_MESSAGES_SHOWN = 5
+_PLAIN_FIELDS = ("time_ms", "vhost", "kind", "name", "fate", "detail", "count", "subscription")
+
+
+async def search(context: Context, query: History) -> AsyncGenerator[Event, None]:
+    """The events of all stores that the user may see, newest first."""
+    context.core.send_counts()
+    query = replace(query, limit=_ASKED_AT_ONCE)
+    while True:
+        answers = await context.core.ask_all(query)
+        events = sorted((e for part in answers for e in part), key=attrgetter("order"))
+        # Beyond these, one store may have events that it has yet to send.
+        newest = events[::-1][:_ASKED_AT_ONCE]
+        async for part in pacing.slices(newest, 10):
+            for event in part:
+                if sight.sees_event(context, event):
+                    yield event
+        if len(events) < _ASKED_AT_ONCE:
+            return
+        query = replace(query, before=newest[-1].order)
+
+
+def names_of(messages: Messages, index: int) -> Json:
+    message = encodings.decode(messages.encoding, messages.properties[index], b"")
+    ids = {"message_id": message.message_id, "correlation_id": message.correlation_id}
+    return {name: storable(value) for name, value in ids.items()} | bodies.route_of(messages, index)
+
+
+def row(context: Context, event: Event, indexes: list[int]) -> Json:
+    """An event with the first few of those messages of its sample."""
+    messages = event.sample.unpack() if event.sample else None
+    shown = [
+        names_of(messages, index)
+        | {"position": str(event.positions[index]) if event.positions else None}
+        for index in indexes[:_MESSAGES_SHOWN]
+        if messages is not None
+    ]
+    return {name: getattr(event, name) for name in _PLAIN_FIELDS} | {
+        "id": f"{event.time_ms}-{event.serial}",
+        "messages": shown,
+        "unnamed": event.unnamed,
+        "client": sight.seen_party(context, event.client),
+        "path": sight.seen_hops(context, event.vhost, event.path or []),
+    }

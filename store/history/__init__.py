@@ -1,0 +1,1 @@
+"""The recent past of messages: their failures, and the steps that traces record."""
