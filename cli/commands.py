@@ -23,6 +23,7 @@ SECTIONS = {
         "exchanges": "keepwhile.cli.admin.routing:exchanges",
         "bindings": "keepwhile.cli.admin.routing:bindings",
         "policies": "keepwhile.cli.admin.routing:policies",
+        "bridges": "keepwhile.cli.admin.bridges:bridges",
         "delete": "keepwhile.cli.admin.deleting:delete",
     },
     "Administration": {

@@ -108,14 +108,8 @@ def _summary(plan: Plan, notes: list[str]) -> Json:
 
 def _move(sides: Sides, plan: Plan, mover: Mover, follow: bool, back: bool) -> list[Json]:
     before = _counts(sides.destination)
-    # A stream is copied from its start, and repeats are recognised only for some hours.
-    copied = {
-        key_of(each)
-        for each in plan.queues
-        if each["type"] == "stream"
-        and 0 < (each.get("messages") or 0) <= before.get(key_of(each), 0)
-    }
-    mover.add([each for each in plan.queues if follow or key_of(each) not in copied])
+    mover.add(plan.queues)
+    mover.resume_streams(before)
     former = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress_bar("Moving") as show:
@@ -131,6 +125,7 @@ def _move(sides: Sides, plan: Plan, mover: Mover, follow: bool, back: bool) -> l
         sides.source.close()
         sides.destination.close()
         mover.remove_shovels()
+        mover.save_offsets()
     return _compared(sides, mover, before, back)
 
 
@@ -200,8 +195,8 @@ def _is_short(row: Json) -> bool:
 
 
 def _print_plan(report: Json, only_plan: bool) -> None:
-    counts = (f"{n:,} {kind.replace('_', ' ')}" for kind, n in report["definitions"].items() if n)
-    output.say(f"{'Would import' if only_plan else 'Imported'}: {', '.join(counts) or 'nothing'}.")
+    counts = (f"{kind.replace('_', ' ')} ({n:,})" for kind, n in report["definitions"].items() if n)
+    output.say(f"{'Would import' if only_plan else 'Imported'} {', '.join(counts) or 'nothing'}.")
     if only_plan and report["queues"]:
         output.say("Would move these messages:")
         output.table(report["queues"], {"VHOST": "vhost", "QUEUE": "name", "MESSAGES": "messages"})

@@ -18,7 +18,11 @@ _POLL_SECONDS = 0.3
 _STREAM_QUIET_SECONDS = 3
 # How long a broker may be away, and how long one may refuse or never have answered.
 _OUTAGE_SECONDS, _REFUSAL_SECONDS = 120, 5
-_REFUSAL = re.compile("ACCESS_REFUSED|NOT_ALLOWED|PRECONDITION_FAILED|refused a|exceeded|larger")
+_REFUSAL = re.compile("ACCESS_REFUSED|NOT_ALLOWED|PRECONDITION_FAILED|maximum length|is its queue")
+_GONE = re.compile("the (source|destination) queue .* does not exist", re.DOTALL)
+_HELD_BYTES, _PREFETCH_MAX = 8 * 1024 * 1024, 1000
+# This global parameter says how far each stream has been copied.
+_OFFSETS = "keepwhile-migrate-offsets"
 
 
 @dataclass
@@ -30,6 +34,7 @@ class Move:
     moved: int = 0
     left: int | None = None
     error: str | None = None  # Why it was given up.
+    next_offset: int | None = None  # Of a stream.
     counted: int = 0  # Of `moved`, by the present shovel.
     idle_since: float | None = None
     failing_since: float | None = None
@@ -43,6 +48,12 @@ class Move:
     @property
     def is_stream(self) -> bool:
         return bool(self.queue["type"] == "stream")
+
+    @property
+    def prefetch(self) -> int:
+        """Fewer where messages are large, as the gateway holds them in memory."""
+        size = (self.queue.get("message_bytes") or 0) // (self.queue.get("messages") or 1)
+        return int(max(1, min(_HELD_BYTES // (size + 1), _PREFETCH_MAX)))
 
 
 class Mover:
@@ -71,6 +82,23 @@ class Mover:
             if move.shovel not in under_way and move.error is None:
                 self._waiting.append(move)
 
+    def resume_streams(self, held: dict[tuple[str, str], int]) -> None:
+        """`held` counts the messages here. A stream that has none is copied from its start."""
+        for vhost, name, offset in self._saved_offsets():
+            if held.get((vhost, name)) and (vhost, name) in self.moves:
+                self.moves[vhost, name].next_offset = offset
+
+    def save_offsets(self) -> None:
+        reached = {key: move.next_offset for key, move in self.moves.items() if move.next_offset}
+        if reached:
+            earlier = {(vhost, name): offset for vhost, name, offset in self._saved_offsets()}
+            value = [[*key, offset] for key, offset in (earlier | reached).items()]
+            self._api.put(path("global-parameters", _OFFSETS), {"value": value})
+
+    def _saved_offsets(self) -> list[tuple[str, str, int]]:
+        parameters = self._api.get(path("global-parameters"))
+        return next((each["value"] for each in parameters if each["name"] == _OFFSETS), [])
+
     def remove_shovels(self) -> None:
         """Also those that a run which was killed has left, perhaps in the other direction."""
         for each in self._api.get(path("parameters", "shovel")):
@@ -96,17 +124,30 @@ class Mover:
     def look(self, follow: bool) -> None:
         rows = {key_of(row): row for row in self._api.get(path("bridges"))}
         for shovel, move in list(self._active.items()):
-            if shovel not in rows:
+            row = rows.get(shovel)
+            gone = row and row["state"] == "retrying" and _GONE.fullmatch(row["last_error"])
+            if row is None:
                 move.error = "its shovel was deleted"
-            is_empty = shovel in rows and self._update(move, rows[shovel], follow)
-            if move.error or (is_empty and (not follow or self._waiting)):
-                self._delete(*shovel)
-                del self._active[shovel]
-                if follow and not move.error:
-                    self._waiting.append(move)
+            elif gone:
+                self._reached = True
+                move.left, move.error = (0, None) if gone[1] == "source" else (move.left, gone[0])
+            elif not self._is_over(move, row, follow):
+                continue
+            self._delete(*shovel)
+            del self._active[shovel]
         if not self._reached and not self._active:
             while self._waiting and (failed := [m for m in self.moves.values() if m.error]):
                 self._waiting.pop().error = failed[0].error
+
+    def _is_over(self, move: Move, row: Json, follow: bool) -> bool:
+        """Whether its shovel may go. One that follows stays, unless others wait for a turn."""
+        is_empty = self._update(move, row, follow)
+        if move.error or not follow:
+            return is_empty or bool(move.error)
+        yields = bool(self._waiting) and (is_empty or (self._reached and bool(move.failing_since)))
+        if yields:
+            self._waiting.append(move)
+        return yields
 
     def _update(self, move: Move, row: Json, follow: bool) -> bool:
         """Returns whether the queue is empty, and was at the last look."""
@@ -118,6 +159,7 @@ class Mover:
         if row.get("found") is not None:
             self._reached = True
             move.found = row["found"] if move.found is None else move.found
+        move.next_offset = row.get("next_offset") or move.next_offset
         if row["lag"] is not None:
             move.left = row["pending"] + (0 if move.is_stream else row["lag"])
         if row["state"] != "retrying" or news:
@@ -140,12 +182,14 @@ class Mover:
         here = f"amqp:///{quote(vhost, safe='')}"
         there = urlsplit(self._amqp_url)._replace(path=f"/{quote(vhost, safe='')}").geturl()
         source, destination = (here, there) if self._back else (there, here)
+        from_offset = {"x-stream-offset": move.next_offset or "first"}
         value = {
             "src-uri": source,
             "src-queue": name,
             "src-predeclared": True,
             "src-poll": bool(move.queue.get("auto_delete")),
-            "src-consumer-args": {"x-stream-offset": "first"} if move.is_stream else {},
+            "src-consumer-args": from_offset if move.is_stream else {},
+            "src-prefetch-count": move.prefetch,
             "dest-uri": destination,
             "dest-queue": name,
             "dest-predeclared": True,

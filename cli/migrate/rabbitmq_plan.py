@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from keepwhile.actors.model.vocabulary import MQTT_SESSION_PREFIX
 from keepwhile.cli.admin.api import Json
 
 SECTIONS = (
@@ -12,6 +13,7 @@ SECTIONS = (
 )
 _NAMES_SHOWN_MAX = 8
 _MQTT_SESSION = "mqtt-subscription-"
+_SUBSCRIBE_AGAIN = "Let their clients fetch what waits, and subscribe again after the move."
 _HASHES_OF_RABBITMQ = "rabbit_password_hashing_"
 _POLICY_KEYS_OF_RABBITMQ = {
     *("alternate-exchange", "consumer-timeout", "dead-letter-exchange", "dead-letter-routing-key"),
@@ -88,10 +90,16 @@ def moving_in(exported: Json, queues: list[Json], users_here: list[Json], login:
     """`exported` and `queues` are RabbitMQ's, and `login` is the user here."""
     plan = _start(exported, login)
     sections = plan.definitions
+    # RabbitMQ lists only the queues of vhosts in which the user has permissions.
+    listed = {key_of(each) for each in queues}
+    queues = queues + [
+        {"type": each["arguments"].get("x-queue-type", "classic")} | each
+        for each in sections["queues"]
+        if key_of(each) not in listed
+    ]
     sessions = [each for each in queues if each["name"].startswith(_MQTT_SESSION)]
     plan.leave_out("queues", sessions)
-    remedy = "Let their clients fetch what waits, and subscribe again here."
-    plan.note("MQTT sessions and retained messages stay behind", sessions, remedy)
+    plan.note("MQTT sessions and retained messages stay behind", sessions, _SUBSCRIBE_AGAIN)
     _choose_queues(plan, [each for each in queues if not each["name"].startswith(_MQTT_SESSION)])
     _note_queues(plan)
     remedy = "Let them fall due there, and run this again."
@@ -175,6 +183,8 @@ def moving_back(exported: Json, queues: list[Json], theirs: Json, login: str) ->
             kept := {k: v for k, v in policy["definition"].items() if k in _POLICY_KEYS_OF_RABBITMQ}
         )
     ]
+    sessions = (each for each in queues if each["name"].startswith(MQTT_SESSION_PREFIX))
+    plan.note("MQTT sessions and retained messages stay behind", sessions, _SUBSCRIBE_AGAIN)
     streams = [each for each in queues if each["type"] == "stream"]
     remedy = "RabbitMQ keeps what it had. Let their readers catch up here."
     plan.note("The messages of streams stay behind", streams, remedy)

@@ -13,7 +13,7 @@ from keepwhile.cli.migrate.rabbitmq_plan import Plan, key_of
 
 _QUEUE_COLUMNS = (
     "vhost,name,type,arguments,exclusive,auto_delete,consumers,messages,messages_ready,"
-    "effective_policy_definition"
+    "message_bytes,effective_policy_definition"
 )
 
 
@@ -64,6 +64,12 @@ class Sides:
             return rabbitmq_plan.moving_back(exported, queues, theirs, self._rabbitmq.user)
         login = self._here.get(path("whoami"))["name"]
         plan = rabbitmq_plan.moving_in(exported, queues, self._here.get(path("users")), login)
+        user = self._rabbitmq.user
+        open_to = {each["vhost"] for each in exported["permissions"] if each["user"] == user}
+        shut = {queue["vhost"] for queue in plan.queues} - open_to
+        what = f"'{user}' has no permissions in some of RabbitMQ's vhosts"
+        remedy = "Grant them there, or name another user in --amqp, or their messages cannot move."
+        plan.note(what, ({"name": vhost} for vhost in sorted(shut)), remedy)
         present = {key_of(each): each for each in queues_of(self._here)}
         unlike = (
             queue

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from typing import Any
+import time
+from typing import Any, NamedTuple
 
 from keepwhile.actors.link.commands import Delete
 from keepwhile.actors.model.records import Gateway, Topic
@@ -15,6 +16,13 @@ from keepwhile.gateway.core.turns import TICK_MS
 log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 1
+_PAUSE_SECONDS_MAX = 3
+
+
+class _Running(NamedTuple):
+    parameter_id: int  # One that was deleted and made again starts afresh.
+    definition: Definition
+    bridge: Bridge
 
 
 class Bridges:
@@ -22,7 +30,7 @@ class Bridges:
 
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._running: dict[Identity, tuple[Definition, Bridge]] = {}
+        self._running: dict[Identity, _Running] = {}
         self._wanted: dict[Identity, Definition] = {}
         self._kept_queues: set[tuple[str, str]] | None = None
         self._restarts: set[Identity] = set()
@@ -33,7 +41,7 @@ class Bridges:
 
     async def stop(self) -> None:
         self._task.cancel()
-        tasks = [bridge.task for _, bridge in self._running.values()]
+        tasks = [each.bridge.task for each in self._running.values()]
         for task in tasks:
             task.cancel()
         if tasks:
@@ -42,9 +50,14 @@ class Bridges:
     async def _report(self, identities: list[list[str]]) -> list[dict[str, Any] | None]:
         async def one(identity: Identity) -> dict[str, Any] | None:
             running = self._running.get(identity)
-            return await running[1].report() if running else None
+            if running is None or running.parameter_id != self._parameter_id(identity):
+                return None
+            return await running.bridge.report()
 
         return await asyncio.gather(*(one(Identity(*each)) for each in identities))
+
+    def _parameter_id(self, identity: Identity) -> int:
+        return self._core.replica.id_at("parameter", *identity)
 
     def _restart(self, identity: list[str]) -> None:
         self._restarts.add(Identity(*identity))
@@ -62,7 +75,7 @@ class Bridges:
     async def _follow(self) -> None:
         seen = None
         while True:
-            in_charge = self._is_in_charge()
+            in_charge, began = self._is_in_charge(), time.thread_time()
             now = self._core.replica.routing_version if in_charge else None
             if now != seen or self._restarts:
                 try:
@@ -70,28 +83,34 @@ class Bridges:
                 except Exception:
                     log.exception("cannot bring the bridges up to date")
                 seen = now
-            await asyncio.sleep(TICK_MS / 1000)
+            # Federation looks at every queue, which must not keep a gateway with many of them busy.
+            spent = time.thread_time() - began
+            await asyncio.sleep(min(max(TICK_MS / 1000, 5 * spent), _PAUSE_SECONDS_MAX))
 
     async def _reconcile(self, in_charge: bool) -> None:
         if in_charge:
             self._wanted = await wanted(self._core.replica)
-        own = self._wanted if in_charge else {}
+        own = {
+            identity: (self._parameter_id(identity), definition)
+            for identity, definition in (self._wanted.items() if in_charge else ())
+        }
         restarts, self._restarts = self._restarts, set()
         stale = [
             identity
-            for identity, (definition, _) in self._running.items()
-            if own.get(identity) != definition or identity in restarts
+            for identity, running in self._running.items()
+            if running[:2] != own.get(identity) or identity in restarts
         ]
-        tasks = [self._running[identity][1].task for identity in stale]
+        tasks = [self._running[identity].bridge.task for identity in stale]
         for task in tasks:
             task.cancel()
         if tasks:
             await asyncio.wait(tasks)  # Else a successor could overtake the last batch.
         for identity in stale:
             del self._running[identity]
-        for identity, definition in own.items():
+        for identity, (parameter_id, definition) in own.items():
             if identity not in self._running:
-                self._running[identity] = definition, self._start(identity, definition)
+                bridge = self._start(identity, definition)
+                self._running[identity] = _Running(parameter_id, definition, bridge)
         if in_charge:
             await self._delete_unused_queues()
         else:

@@ -63,7 +63,8 @@ class End:
         if not self.inbox:
             self._arrived.clear()
             try:
-                await asyncio.wait_for(self._arrived.wait(), seconds)
+                async with asyncio.timeout(seconds):
+                    await self._arrived.wait()
             except TimeoutError:
                 pass
         return bool(self.inbox)

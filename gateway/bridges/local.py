@@ -151,6 +151,11 @@ class LocalEnd(QueueEnd):
             self._consumer.settle(parcel.tag, parcel.tag + 1)
 
     async def send(self, parcels: list[Parcel]) -> dict[Parcel, str]:
+        if alarms := self._core.alarms:
+            return dict.fromkeys(parcels, "; ".join(alarms))
+        return await self._publish(parcels)
+
+    async def _publish(self, parcels: list[Parcel]) -> dict[Parcel, str]:
         """What one queue refuses is sent again to that queue alone, as the others have it."""
         receipts: asyncio.Queue[Receipt] = asyncio.Queue()
         await self.session.leased()

@@ -25,7 +25,6 @@ _VERSIONS = {"mqttv50": paho.MQTTv5, "mqttv311": paho.MQTTv311, "mqttv31": paho.
 _NEVER_EXPIRES = 0xFFFFFFFF
 # Brokers' limits for this start at 10, and paho cannot learn one from CONNACK.
 _IN_FLIGHT_MAX = 10
-_UNSUPPORTED_VERSION = 0x84
 
 
 class NotPrivate(Broken):
@@ -53,7 +52,7 @@ class MqttEnd(End):
         self._v5 = value.protocol == "mqttv50"
         self._private = private and not self._v5
         self._room = threading.Semaphore(2 * BATCH_MESSAGES_MAX)  # QoS 0 has no other bound.
-        self._closed = False
+        self._greeted = self._closed = False
         self._answers: asyncio.Queue[list[ReasonCode]] = asyncio.Queue()
         self._unconfirmed: dict[int, Parcel] = {}
         self._refused: dict[Parcel, str] = {}
@@ -115,18 +114,22 @@ class MqttEnd(End):
             self._dialling.add_done_callback(self._hang_up)
 
     def _hang_up(self, dialling: "asyncio.Future[None]") -> None:
+        client = self._client
+        del self._client  # Its sockets close when it is freed, which a cycle would put off.
         if not dialling.cancelled() and dialling.exception() is None:
-            self._client.disconnect()  # Its thread then ends.
+            client.disconnect()  # Its thread then ends.
 
     def _on_connack(self, code: ReasonCode) -> None:
+        self._greeted = True
         if not code.is_failure:
             self._answers.put_nowait([code])
-        elif self._private and code.value == _UNSUPPORTED_VERSION and not self._failed.done():
-            self._failed.set_exception(NotPrivate())
         else:
             self._fail(f"{self._uri.shown} refused the connection: {code}")
 
     def _on_lost(self, code: ReasonCode) -> None:
+        # paho tells of a CONNACK that refuses the protocol level only in this way.
+        if self._private and not self._greeted and not self._failed.done():
+            self._failed.set_exception(NotPrivate())
         self._fail(f"{self._uri.shown}: the connection was lost: {code}")
 
     # Receiving.

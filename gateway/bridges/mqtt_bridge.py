@@ -47,7 +47,7 @@ _MQTT = Dialect(Encoding.MQTT, _from_delivery, _for_store)
 
 
 class _RetainingEnd(LocalEnd):
-    async def send(self, parcels: list[Parcel]) -> dict[Parcel, str]:
+    async def _publish(self, parcels: list[Parcel]) -> dict[Parcel, str]:
         session = self.session
         writes = []
         for parcel in parcels:
@@ -56,7 +56,7 @@ class _RetainingEnd(LocalEnd):
                 writes += cells.retain(session.vhost_id, mqtt_name(parcel.route), message)
         if writes:
             await session.write_cells(writes)
-        return await super().send(parcels)
+        return await super()._publish(parcels)
 
     async def queue_retained(self, queue: str, topic_filter: str) -> None:
         """Puts the retained messages that match in a queue, as a new subscription gets them."""
@@ -71,7 +71,7 @@ class _RetainingEnd(LocalEnd):
                 route = names.route_of(name)
                 parcels.append(Parcel(route, kept.properties, kept.body, 0, queues=(queue,)))
             if parcels:
-                await self.send(parcels)
+                await self._publish(parcels)
             if after is None:
                 return
 
@@ -91,10 +91,13 @@ class MqttBridge(Bridge):
         self._echoes: Counter[int] | None = None  # What was sent to a broker that sends it back.
 
     async def _attempt(self) -> None:
+        """As Mosquitto does, it tries as a plain client if it is turned away as a bridge."""
+        self._private, turn = self._value.try_private, self._attempts
         try:
             await super()._attempt()
         except NotPrivate:
-            self._private = False
+            self._private, self._attempts = False, turn
+            await super()._attempt()
 
     async def _work(self) -> None:
         here, own = local_uri(self.identity.vhost), own_queue_name(self.identity)
@@ -123,28 +126,20 @@ class MqttBridge(Bridge):
         self._reading = local, queue
 
     async def _carry(self, local: LocalEnd, remote: MqttEnd, queue: str) -> None:
-        if self._outgoing:
-            await local.consume(queue, BATCH_MESSAGES_MAX, {})
-        while True:
-            await self._move_batch(local, remote, self._going_out)
-
-    async def _bring(self, remote: MqttEnd, local: LocalEnd) -> None:
-        """A session's backlog comes before the answers to SUBSCRIBE, so it is moved meanwhile."""
+        """It subscribes first, as only then does it know which of its messages will echo."""
         filters: dict[str, int] = {}
         for each in self._incoming:
             wanted = each.remote_prefix + each.pattern
             filters[wanted] = max(filters.get(wanted, 0), min(each.qos, 1))
+        await remote.subscribe(filters)
+        if self._outgoing:
+            await local.consume(queue, BATCH_MESSAGES_MAX, {})
+        await self._pump(local, remote, self._going_out)
 
-        async def move() -> None:
-            while True:
-                await self._move_batch(remote, local, self._coming_in)
-
-        async def subscribe() -> None:
-            await remote.subscribe(filters)
-            await self._begin(local)
-            await self._core.loop.create_future()
-
-        await self._until(self._failure, move(), subscribe())
+    async def _bring(self, remote: MqttEnd, local: LocalEnd) -> None:
+        """It starts at once, as a session's backlog comes before the answers to SUBSCRIBE."""
+        while True:
+            await self._move_batch(remote, local, self._coming_in)
 
     def _going_out(self, parcel: Parcel) -> bool:
         name = names.name_of(parcel.route).decode()
@@ -175,9 +170,10 @@ class MqttBridge(Bridge):
             return False
         if (rule := self._rule_for_incoming(name)) is None:
             return False
-        parcel.route = names.route_of(
-            _renamed(name, rule.remote_prefix, rule.local_prefix).encode()
-        )
+        name = _renamed(name, rule.remote_prefix, rule.local_prefix)
+        if name.startswith(values.OWN_TOPICS):
+            return False
+        parcel.route = names.route_of(name.encode())
         return True
 
     def _rule_for_incoming(self, name: str) -> values.Topics | None:

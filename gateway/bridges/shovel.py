@@ -1,6 +1,7 @@
 """RabbitMQ's dynamic shovel: from a queue or an exchange to a queue or an exchange."""
 
 import hashlib
+import sys
 
 from keepwhile.actors.link.commands import Delete
 from keepwhile.actors.model.messages import make_route, split_route
@@ -14,6 +15,7 @@ from keepwhile.gateway.bridges.wanted import own_queue_name
 from keepwhile.gateway.core.core import Core
 
 _HISTORY = "x-shovelled"
+_OFFSET = "x-stream-offset"
 
 
 class Shovel(Bridge):
@@ -27,11 +29,15 @@ class Shovel(Bridge):
         asked = value.dest_add_forward_headers
         self._stamps = self._may_loop if asked is None else asked
         self._stamp: Table = {}
+        self._parameter_id = core.replica.id_at("parameter", *identity)
+        # A stream forgets its reader, so the shovel remembers where to go on.
         self._stream = ""
+        self._next_offset: int | None = None
+        self._offset_after_batch: int | None = None
         self._local: LocalEnd | None = None  # The destination, if it is here.
 
     async def report(self) -> Table:
-        return await super().report() | {"found": self._found}
+        return await super().report() | {"found": self._found, "next_offset": self._next_offset}
 
     async def _work(self) -> None:
         value = self._value
@@ -45,7 +51,11 @@ class Shovel(Bridge):
         self._local = destination if isinstance(destination, LocalEnd) else None
         if value.dest_queue is not None:
             await _ensure(
-                destination, value.dest_queue, value.dest_queue_args, value.dest_predeclared
+                destination,
+                "destination",
+                value.dest_queue,
+                value.dest_queue_args,
+                value.dest_predeclared,
             )
             if self._local is not None:
                 self._local.session.routes.check_exchange("")
@@ -56,7 +66,8 @@ class Shovel(Bridge):
             polling = source.poll(queue, prefetch)
             await self._until(self._failure, polling, self._move(source, destination))
         else:
-            await source.consume(queue, prefetch, value.src_consumer_args)
+            resumed = {} if self._next_offset is None else {_OFFSET: self._next_offset}
+            await source.consume(queue, prefetch, value.src_consumer_args | resumed)
             await self._move(source, destination)
 
     async def _end(self, uri: Uri) -> QueueEnd:
@@ -69,7 +80,9 @@ class Shovel(Bridge):
     async def _source_queue(self, source: QueueEnd) -> str:
         value = self._value
         if value.src_queue is not None:
-            await _ensure(source, value.src_queue, value.src_queue_args, value.src_predeclared)
+            await _ensure(
+                source, "source", value.src_queue, value.src_queue_args, value.src_predeclared
+            )
             return value.src_queue
         queue = await source.own_queue()
         await source.subscribe(queue, value.src_exchange or "", [value.src_exchange_key or ""], {})
@@ -77,14 +90,13 @@ class Shovel(Bridge):
 
     async def _move(self, source: QueueEnd, destination: QueueEnd) -> None:
         after = self._value.src_delete_after
-        if after == "never":
-            return await self._pump(source, destination, self._convert)
+        totals = {"never": sys.maxsize, "queue-length": self._found or 0}
+        total = totals[after] if isinstance(after, str) else after
         await self._begin(source)
-        total = (self._found or 0) if after == "queue-length" else after
         while self._moved < total:
             await self._move_batch(source, destination, self._convert, total - self._moved)
-        vhost, _, name = self.identity
-        await self._core.ask(Delete(("parameter", vhost, values.SHOVEL, name), "it has finished"))
+            self._next_offset = self._offset_after_batch
+        await self._core.ask(Delete(self._parameter_id, "it has finished"))
 
     def _describe(self, here: Uri, there: Uri) -> None:
         value = self._value
@@ -103,11 +115,13 @@ class Shovel(Bridge):
             "dest-uri": there.shown,
         }
         self._stamp = {key: text for key, text in stamp.items() if text is not None}
-        if "x-stream-offset" in value.src_consumer_args:
+        if _OFFSET in value.src_consumer_args:
             source = repr((value.uris("src-uri")[0].host, here.vhost, value.src_queue))
             self._stream = f"shovel/{hashlib.sha256(source.encode()).hexdigest()[:16]}"
 
     def _convert(self, parcel: Parcel) -> bool:
+        if self._stream and isinstance(offset := amqp_content.headers_of(parcel).get(_OFFSET), int):
+            self._offset_after_batch = offset + 1
         added: Table = {}
         if self._stamps:
             history = amqp_content.tables_in(amqp_content.headers_of(parcel), _HISTORY)
@@ -143,8 +157,10 @@ class Shovel(Bridge):
             amqp_content.route_into_headers(parcel)
 
 
-async def _ensure(end: QueueEnd, queue: str, arguments: Table, predeclared: bool) -> None:
+async def _ensure(
+    end: QueueEnd, role: str, queue: str, arguments: Table, predeclared: bool
+) -> None:
     if await end.backlog(queue) is None:
         if predeclared:
-            raise Broken(f"the queue '{queue}' does not exist")
+            raise Broken(f"the {role} queue '{queue}' does not exist")
         await end.declare_queue(queue, arguments)

@@ -18,6 +18,9 @@ SHOVEL, UPSTREAM, UPSTREAM_SET = "shovel", "federation-upstream", "federation-up
 MQTT_BRIDGE = "mqtt-bridge"
 COMPONENTS = (SHOVEL, UPSTREAM, UPSTREAM_SET, MQTT_BRIDGE)
 
+# Only this broker speaks under these MQTT topics.
+OWN_TOPICS = "$SYS/"
+
 _NAME_BYTES_MAX = 200  # The name of a bridge's own queue starts with more.
 _URI_KEYS = ("uri", "src-uri", "dest-uri")
 # RabbitMQ still takes these older names of a shovel's keys.
@@ -147,6 +150,9 @@ class MqttBridge(Value, frozen=True):
 
     def check(self) -> None:
         for topics in self.topics:
+            local = topics.local_prefix + topics.pattern
+            if topics.direction != "out" and local.startswith(OWN_TOPICS):
+                raise _invalid(f"'{local[:200]}' is this broker's own; give it a 'local-prefix'")
             for prefix in (topics.local_prefix, topics.remote_prefix):
                 if names.has_wildcard(prefix):
                     raise _invalid(f"the prefix '{prefix[:200]}' has a wildcard")
@@ -170,7 +176,9 @@ def read(shape: type[V], given: Any) -> V:
     for written, item in given.items():
         key: str = _OLD_NAMES.get(written, str(written)) if shape is Shovel else str(written)
         if key not in known:
-            raise _invalid(f"unknown key '{key[:100]}'{did_you_mean(key, known)}")
+            if hint := did_you_mean(key, known, 0.85):
+                raise _invalid(f"unknown key '{key[:100]}'{hint}")
+            raise Refused(Code.NOT_IMPLEMENTED, f"the key '{key[:100]}' is not supported")
         if item is not None:
             # Erlang has one word for an empty list and an empty table.
             table[key] = {} if item == [] and key.endswith(("-args", "-properties")) else item

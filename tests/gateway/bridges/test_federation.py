@@ -7,8 +7,9 @@ from tests.harness.support import eventually
 
 
 def test_two_exchanges_federate_each_other_without_a_loop(here, there):
-    for site, other in ((here, there), (there, here)):
+    for site in (here, there):
         site.put("/api/exchanges/~/news", {"type": "topic"})
+    for site, other in ((here, there), (there, here)):
         site.federate("^news$", other.uri, max_hops=2)
     here.listen("q", "news", "sport.*")
     there.listen("q", "news", "#")
@@ -33,8 +34,9 @@ def test_two_exchanges_federate_each_other_without_a_loop(here, there):
 
 
 def test_a_federated_queue_draws_only_for_its_own_consumers(here, there, channel):
+    here.declare("jobs")
+    there.declare("jobs")
     for site, other in ((here, there), (there, here)):
-        site.declare("jobs")
         site.federate("^jobs$", other.uri)
     there.publish("jobs", *"abc")
     here.wait_for(state="running", lag=3, moved=0)

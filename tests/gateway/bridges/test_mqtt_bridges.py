@@ -5,6 +5,7 @@ import os
 import queue
 import shutil
 import signal
+import socket
 import subprocess
 import threading
 from contextlib import ExitStack
@@ -157,10 +158,40 @@ def test_nothing_is_lost_when_either_side_goes(make_broker, mosquitto, connect):
     assert near.receive_distinct(600) == list(range(600))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("protocol", ["mqttv50", "mqttv311"])
+def test_a_bridge_to_another_keepwhile_does_not_loop(broker, here, there, connect, protocol):
+    near, far = (connect(broker.mqtt_port, f"{site.vhost}:guest") for site in (here, there))
+    uri = f"mqtt://{there.vhost}%3Aguest:guest@127.0.0.1:{broker.mqtt_port}"
+    here.define("mqtt-bridge", "hq", {"uri": uri, "topics": TOPICS, "protocol": protocol})
+    here.wait_for(state="running")
+    for number, (sender, receiver) in enumerate([(near, far), (far, near)] * 2):
+        sender.publish("chat/room", number)
+        assert receiver.next() == ("chat/room", str(number), False)
+
+
+def test_a_broker_that_knows_no_bridges_is_tried_as_a_client(here):
+    levels = []
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(PATIENCE)
+        uri = f"mqtt://127.0.0.1:{server.getsockname()[1]}"
+        here.define("mqtt-bridge", "b", {"uri": uri, "topics": TOPICS, "protocol": "mqttv311"})
+        for refusal in (1, 5):
+            with server.accept()[0] as connection:
+                levels.append(connection.recv(1000).partition(b"MQTT")[2][0])
+                connection.sendall(bytes([0x20, 2, 0, refusal]))
+        here.wait_for(last_error=f"{uri} refused the connection: Not authorized")
+        here.delete("/api/parameters/mqtt-bridge/~/b")
+    assert levels == [0x84, 4]
+
+
 def test_a_bad_pattern_is_refused(here):
     value = {"uri": "mqtt://127.0.0.1:1", "topics": [{"pattern": "#", "local-prefix": "a"}]}
     reason = here.refusal(400, "PUT", "/api/parameters/mqtt-bridge/~/b", {"value": value})
     assert "'a#'" in reason
+    value["topics"] = [{"pattern": "$SYS/#", "direction": "in"}]
+    reason = here.refusal(400, "PUT", "/api/parameters/mqtt-bridge/~/b", {"value": value})
+    assert "this broker's own" in reason
 
 
 def levels(*words):

@@ -1,11 +1,15 @@
 """Shovels, and what all bridges share: who may make one, passwords, and outages."""
 
+import json
+from urllib.parse import quote
+
 import pika
 import pytest
 import trustme
 
 from tests.gateway.bridges.sites import Site
 from tests.harness.amqp091 import connect_pika
+from tests.harness.cli import Cli
 from tests.harness.http import Api, names
 from tests.harness.support import eventually, quick_hash, unique
 
@@ -52,7 +56,22 @@ def test_a_shovel_deletes_itself_after_its_count(here):
     eventually(lambda: here.get("/api/parameters/shovel/~") == [])
     moved = [(each["payload"], each["properties"]["app_id"]) for each in here.collect("r", 3)]
     assert moved == [(body, "mover") for body in "abc"]
-    assert here.bodies("q", 2) == ["d", "e"]
+    here.shovel("s", **ends, src_delete_after="queue-length")
+    eventually(lambda: here.get("/api/parameters/shovel/~") == [])
+    assert here.bodies("r", 2) == ["d", "e"]
+
+
+@pytest.mark.long
+def test_a_shovel_goes_on_in_a_stream_where_its_connection_was_lost(here, there):
+    there.declare("log", queue_type="stream")
+    there.publish("log", "a", "b")
+    ends = {"src_uri": there.uri, "dest_uri": here.local, "src_queue": "log", "dest_queue": "q"}
+    here.shovel("s", **ends, src_consumer_args={"x-stream-offset": "first"})
+    here.wait_for(moved=2)
+    (connection,) = there.get("/api/vhosts/~/connections")
+    there.delete(f"/api/connections/{quote(connection['name'])}")
+    there.publish("log", "c")
+    assert here.bodies("q", 3) == ["a", "b", "c"]
 
 
 def test_two_shovels_between_exchanges_do_not_loop(here, there):
@@ -103,6 +122,7 @@ def test_only_a_policymaker_of_each_local_vhost_makes_a_shovel(broker, here, the
     ("change", "told"),
     [
         ({"src-qeue": "a"}, "did you mean 'src-queue'?"),
+        ({"ha-policy": "all"}, "'ha-policy' is not supported"),
         ({"src-exchange": "x"}, "either 'src-queue' or 'src-exchange'"),
         ({"dest-queue": "a"}, "to itself"),
         ({"src-uri": "amqp://u:s3cr3t/x@127.0.0.1"}, "'src-uri' should look like"),
@@ -151,3 +171,23 @@ def test_a_shovel_over_tls_outlives_its_gateway_and_the_other_broker(make_broker
     here.wait_for(state="running", lag=0, pending=0)
     arrived = dict.fromkeys(there.bodies("q", there.get("/api/queues/~/q")["messages"]))
     assert list(arrived) == [str(number) for number in range(501)]
+
+
+@pytest.mark.long
+def test_an_alarm_holds_a_shovel_up(make_broker, there):
+    here = Site(make_broker(memory_alarm_bytes=1), "/")
+    eventually(lambda: here.status("GET", "/api/health/checks/alarms") == 503)
+    there.declare("q")
+    there.publish("q", "waits")
+    here.shovel("s", src_uri=there.uri, src_queue="q", dest_uri=here.local, dest_queue="q")
+    (row,) = here.wait_for(state="retrying", moved=0, pending=1)
+    assert "low on memory" in row["last_error"]
+
+
+def test_the_command_line_sets_lists_and_deletes_one(broker, here):
+    cli = Cli(broker, here.vhost)
+    value = {"src-uri": here.local, "src-queue": "a", "dest-uri": here.local, "dest-queue": "b"}
+    assert "created" in cli("bridges set shovel s -", stdin=json.dumps(value))
+    assert f"queue 'a' in vhost '{here.vhost}'" in cli("bridges")
+    cli("bridges delete shovel s")
+    assert cli.json("bridges list") == []

@@ -21,6 +21,7 @@ from tests.harness.support import eventually, unique
 pytestmark = pytest.mark.timeout(400)
 
 PATIENCE = 120
+KEEPWHILE = [sys.executable, "-P", "-m", "keepwhile"]
 PERSISTENT = pika.BasicProperties(delivery_mode=2)
 QUORUM = {"x-queue-type": "quorum"}
 
@@ -166,10 +167,10 @@ def test_a_move_keeps_every_message_as_it_was(rabbit, name, uri, make_broker):
         plan = cli(f"{command} --plan")
         assert "limit of 20 deliveries" in plan and "server-named queues stay behind" in plan
         moved = cli(command)
-        print(plan, moved)
         assert "Moved 150 messages, and left 0" in moved
         assert depth(theirs, "work") == depth(theirs, "fleeting") == 0
-        cli(command)
+        theirs.basic_publish("", "log", "later")
+        assert "Moved 1 message, and left 0" in cli(command)
 
     here = Site(broker, name)
     here.wait_for(name="s", state="running")
@@ -177,13 +178,48 @@ def test_a_move_keeps_every_message_as_it_was(rabbit, name, uri, make_broker):
     with channel_to(here.uri) as ours:
         assert receive(ours, "dead", 20) == dead
         assert receive(ours, "fleeting", 50) == published
-        assert here.get("/api/queues/~/log")["messages"] == 50
+        assert here.get("/api/queues/~/log")["messages"] == 51
     here.put("/api/users/app", {"password": "new", "tags": "management"})
-    print(cli(f"{command} --back"))
+    assert "Moved 30 messages" in cli(f"{command} --back")
     assert Api(rabbit.http_url, "app", "old", Tls(None, None, None)).get("/api/whoami")
     cli(command)
     with channel_to(here.uri) as ours:
         assert receive(ours, "work", 30) == published[20:]
+
+
+def test_a_vhost_that_cannot_be_read_is_not_passed_over(rabbit, name, uri, make_broker):
+    rabbit.api.put("/api/users/boss", {"password": "s3cr3t", "tags": "administrator"})
+    with channel_to(uri) as theirs:
+        theirs.queue_declare("q", durable=True)
+        theirs.basic_publish("", "q", "kept")
+    cli = Cli(make_broker())
+    command = f"migrate rabbitmq {rabbit.http_url.replace('guest:guest', 'boss:s3cr3t')}"
+    assert f"no permissions in some of RabbitMQ's vhosts: '{name}'" in cli(f"{command} --plan")
+    told = cli.run(command, status=1).output
+    assert "1 queue could not be emptied" in told and "s3cr3t" not in told
+    assert "Moved 1 message," in cli(f"{command} --amqp {uri}")
+    assert "as an administrator" in cli.fails(5, command.replace("s3cr3t", "wrong"))
+
+
+def test_a_move_of_many_queues_resumes_after_it_was_killed(rabbit, name, uri, make_broker):
+    with pika.BlockingConnection(pika.URLParameters(uri)) as connection:
+        theirs = connection.channel()
+        for number in range(100):
+            theirs.queue_declare(f"q{number}", durable=True)
+            theirs.basic_publish("", f"q{number}", bytes(3 << 20 if number < 5 else 1), PERSISTENT)
+        for number in range(20_000):
+            theirs.basic_publish("", "q0", str(number), PERSISTENT)
+        eventually(lambda: depth(theirs, "q0") == 20_001, PATIENCE)
+    broker = make_broker()
+    here, command = Site(broker, name), ["migrate", "rabbitmq", rabbit.http_url]
+    with subprocess.Popen([*KEEPWHILE, *command, "--url", broker.http_url]) as first:
+        try:
+            eventually(lambda: any(row["moved"] > 1 for row in here.get("/api/bridges")), PATIENCE)
+        finally:
+            first.kill()
+    rows = Cli(broker).json("", *command)["queues"]
+    assert [(row["left"], row["after"]) for row in rows] == [(0, 20_001)] + [(0, 1)] * 99
+    assert here.bridges() == []
 
 
 def publish_until(stop, uri, queue, confirmed):
@@ -204,7 +240,7 @@ def test_nothing_is_lost_under_traffic_when_each_side_is_killed(rabbit, name, ur
     local = Site(broker, "local")
     local.declare("out")
     local.shovel("out", src_uri=local.local, src_queue="out", dest_uri=uri, dest_queue="out")
-    command = [sys.executable, "-P", "-m", "keepwhile", "migrate", "rabbitmq", rabbit.http_url]
+    command = [*KEEPWHILE, "migrate", "rabbitmq", rabbit.http_url]
     command += ["--url", broker.http_url, "--json"]
     stop, confirmed = threading.Event(), {"in": [], "out": []}
     publishers = [
