@@ -7,6 +7,7 @@ export const count = (number) => WHOLE.format(number);
 export const compact = (number) => SHORT.format(number);
 export const rate = (number) => (number > 0 && number < 10 ? number.toFixed(1) : count(number));
 export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const capital = (word) => word[0].toUpperCase() + word.slice(1);
 export const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
 export const shorten = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
 export const plain = (value) => (typeof value === "string" ? value : json.stringify(value));

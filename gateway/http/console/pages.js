@@ -13,6 +13,7 @@ import { publish } from "./pages/publish.js";
 import { routing } from "./pages/routing.js";
 import { topic } from "./pages/topic.js";
 import { topics } from "./pages/topics.js";
+import { trace } from "./pages/trace.js";
 import { users } from "./pages/users.js";
 import { vhosts } from "./pages/vhosts.js";
 import { why } from "./pages/why.js";
@@ -31,6 +32,7 @@ export const PAGES = new Map([
   page(routing, "Routing", "M2 10h16M6 10c4 0 3-6 7-6h5M6 10c4 0 3 6 7 6h5"),
   page(publish, "Publish", "M17 3 3 9l6 2 2 6zM17 3l-8 8", { right: "write" }),
   page(delayed, "Delayed", "M10 3a7 7 0 1 0 .01 0M10 6v4l3 2", { right: "read" }),
+  page(trace, "Trace", "M8.5 3a5.5 5.5 0 1 0 .01 0M12.5 12.5 17 17"),
   page(why, "Rejections", "M10 3 2 17h16zM10 9v3M10 14.5v.1"),
   page(connections, "Connections", "M7 2v4M13 2v4M5 6h10v3a5 5 0 0 1-10 0zM10 14v4"),
   page(bridges, "Bridges", "M2 15h16M4 15V6M16 15V6M4 7c3 6 9 6 12 0", {

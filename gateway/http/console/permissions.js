@@ -3,6 +3,7 @@
 import { find, get, send } from "./api.js";
 import { ask, askToRemove, field, input } from "./dialogs.js";
 import { h } from "./dom.js";
+import { capital } from "./format.js";
 import { actions, button, card, liveTable, muted, nameText } from "./widgets.js";
 
 const KINDS = {
@@ -21,8 +22,6 @@ const KINDS = {
     consequence: "The user may then use every routing key that their other permissions allow.",
   },
 };
-
-const capital = (word) => word[0].toUpperCase() + word.slice(1);
 
 function edit(view, kind, row) {
   const { title, subjects, rights, explanation } = KINDS[kind];

@@ -39,7 +39,10 @@ BINDINGS = [
     ("later", "q/emails", "reminder"),
     ("dead", "q/dead-letters", ""),
 ]
-PAGES = "topics topic?name=billing routing exchanges publish delayed why jobs connections"
+PAGES = """
+    topics topic?name=billing routing exchanges publish delayed trace?message_id=quote-5521 why
+    connections bridges policies users vhosts definitions jobs
+"""
 
 
 def furnish(api):
@@ -85,6 +88,7 @@ def mishaps(api):
     api.try_publish("order.piad", exchange="orders", message_id="ord-71204")
     api.try_publish("order.shipped", exchange="orders", message_id="ord-71377")
     api.put("/api/queues/~/quotes", {"arguments": {"x-dead-letter-exchange": "dead"}})
+    api.post("/api/traces/~/start", {"queue": "quotes"})
     api.publish("quotes", '{"sku": "A-113", "cents": 1999}', message_id="quote-5521")
     api.take("quotes", 1, "reject_requeue_false")
 
@@ -110,7 +114,7 @@ def main(folder, seconds=45):
             for name in PAGES.split():
                 page.goto(f"{broker.http_url}/#/{name}")
                 page.wait_for_timeout(1200)
-                page.screenshot(path=folder / f"{name.replace('?name=', '-')}.png", full_page=True)
+                page.screenshot(path=folder / f"{name.partition('?')[0]}.png", full_page=True)
         finally:
             stop.set()
             trader.join()

@@ -125,7 +125,7 @@ def test_publishing_and_browsing_consume_nothing(console, api):
     console.press("Publish")
     expect(console.card("Message")).to_contain_text("was unroutable")
     console.page.get_by_text("Trace it").click()
-    expect(console.card("Recent events").locator("tbody")).to_contain_text("nowhere")
+    expect(console.card("Story").locator("tbody")).to_contain_text("nowhere")
 
     console.open("topic", name="q")
     console.press("Next")

@@ -5,6 +5,7 @@ import re
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
+import pika
 import pytest
 
 from tests.gateway.console.conftest import ZONE
@@ -167,3 +168,35 @@ def test_a_long_name_leaves_the_buttons_in_view(console, api):
     for label in ("Delete", "Remove", "Unbind"):
         box = console.page.get_by_role("button", name=label).last.bounding_box()
         assert 0 < box["x"] < console.page.viewport_size["width"] - box["width"], label
+
+
+def test_a_traced_message_has_a_story(console, api):
+    api.declare("q")
+    console.open("trace")
+    console.press("Start a trace")
+    console.confirm(name="q")
+    api.publish("q", "done", "waits", headers={"task": HUGE})
+    api.take("q", 1)
+    console.page.get_by_label("Find by").select_option("header")
+    console.page.get_by_label("Value to find").fill(f"task={HUGE}")
+    story = console.card("Story")
+    for state in ("delivered", "acknowledged", "waiting"):
+        expect(story.locator(".badge", has_text=state)).to_have_count(1)
+    expect(story).to_contain_text(ZONE)
+    console.press("Stop")
+    expect(console.card("Traces")).to_contain_text("ended")
+
+
+def test_rejections_are_counted_paged_and_searched(console, api, channel):
+    for number in range(60):
+        properties = pika.BasicProperties(message_id=f"id-{number}-")
+        channel.basic_publish("amq.direct", f"key-{number}-", b"", properties)
+    channel.queue_declare("all-sent")
+    console.open("why")
+    expect(console.page.locator(".tile", has_text="Unroutable")).to_contain_text("60")
+    rows = console.page.locator("tbody tr")
+    expect(rows).to_have_count(50)
+    console.press("Next")
+    expect(rows).to_have_count(10)
+    console.page.get_by_label("Id, key, name or cause").fill("id-17-")
+    expect(rows).to_have_text([re.compile("id-17-.*key-17-")])

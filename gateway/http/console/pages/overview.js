@@ -1,10 +1,10 @@
 import { get, session } from "../api.js";
 import { charts } from "../chart.js";
 import { h, patch } from "../dom.js";
+import { eventColumns } from "../events.js";
 import * as format from "../format.js";
 import { pulse } from "../pulse.js";
 import { badge, card, heading, muted, nameLink, numbers, table, tile } from "../widgets.js";
-import { eventColumns } from "./why.js";
 
 const ROWS = 6;
 // Sorting asks the store about every topic, so beyond this many it happens only on request.
@@ -101,7 +101,7 @@ function trouble(view) {
     (events) =>
       patch(body, table(eventColumns(view), events, "Nothing was refused or discarded lately.")),
   );
-  return card("Did not arrive", body, h("a", { href: view.link("why") }, "Find a message"));
+  return card("Did not arrive", body, h("a", { href: view.link("trace") }, "Find a message"));
 }
 
 export function overview(view) {

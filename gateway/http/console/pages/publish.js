@@ -27,7 +27,7 @@ function routeOf(view, answer) {
 
 function outcomeOf(view, answer) {
   const { message_id: id, routed, duplicate, rejections = [] } = answer;
-  const trace = h("a", { href: view.link("why", { message_id: id }) }, "Trace it");
+  const trace = h("a", { href: view.link("trace", { message_id: id }) }, "Trace it");
   const told = (tone, ...text) => notice(tone, `Message ${id} `, text, " ", trace);
   const taken = takers(view, answer, "It was taken by", "It is delayed by");
   if (rejections.length) {

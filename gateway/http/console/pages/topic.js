@@ -2,6 +2,7 @@ import { find, get } from "../api.js";
 import { bindingsCard } from "../bindings.js";
 import { charts, History } from "../chart.js";
 import { h, patch } from "../dom.js";
+import { eventColumns } from "../events.js";
 import * as format from "../format.js";
 import { browser } from "../messages.js";
 import { Operations } from "../operations.js";
@@ -21,7 +22,6 @@ import {
   table,
   tile,
 } from "../widgets.js";
-import { eventColumns } from "./why.js";
 
 const SUBSCRIPTIONS_SHOWN = 200;
 

@@ -1,94 +1,66 @@
-import { exchangeName, get } from "../api.js";
+import { get } from "../api.js";
 import { h, patch } from "../dom.js";
+import { eventColumns } from "../events.js";
 import * as format from "../format.js";
-import { pulse } from "../pulse.js";
 import {
   actions,
-  badge,
   card,
   heading,
   muted,
-  nameLink,
+  Pages,
   searchBox,
   select,
   table,
   tile,
 } from "../widgets.js";
 
-const FATES =
-  "rejected unroutable expired overflowed dead-lettered dropped duplicate purged cancelled deleted".split(
-    " ",
-  );
-const REJECTIONS = { maxlen: "the queue was full", unavailable: "the queue was unavailable" };
-
-const reason = ({ fate, detail }) => (fate === "rejected" && REJECTIONS[detail]) || detail;
-
-export function eventColumns(view) {
-  const where = ({ kind, name }) => {
-    const shown = kind === "queue" ? name : exchangeName(name);
-    return [
-      muted(`${kind} `),
-      nameLink(view.link(kind === "queue" ? "topic" : "exchange", { name: shown }), shown),
-    ];
-  };
-  const messages = (event) => {
-    const id = event.messages.find((each) => each.message_id)?.message_id;
-    if (!id) return event.count > 0 && muted(format.counted(event.count, "message"));
-    const ids = event.messages.map((each) => each.message_id).join("\n");
-    return [
-      h("code", { title: ids }, id),
-      event.count > 1 && muted(` and ${format.count(event.count - 1)} more`),
-    ];
-  };
-  return [
-    { title: "Time", cell: (event) => muted(format.time(event.time_ms)) },
-    { title: "Fate", cell: (event) => badge(event.fate) },
-    { title: "Where", cell: where },
-    { title: "Messages", cell: messages },
-    { title: "Why", cell: reason },
-  ];
-}
-
-function totals() {
-  const { rejections, discards } = pulse.overview;
-  return [
-    tile("Rejected", format.count(rejections.maxlen ?? 0), "by a full queue"),
-    tile("Rejected", format.count(rejections.unavailable ?? 0), "as unavailable"),
-    FATES.slice(1, 5).map((fate) =>
-      tile(
-        fate[0].toUpperCase() + fate.slice(1),
-        format.count(discards[fate] ?? 0),
-        "in all vhosts",
-      ),
-    ),
-  ];
-}
+const PAGE_SIZE = 50;
+const COUNTED = ["unroutable", "refused", "rejected", "expired", "overflowed", "dead-lettered"];
+const FATES = [...COUNTED, "dropped", "duplicate", "purged", "cancelled", "deleted"];
 
 export function why(view) {
-  const [figures, body] = [h("div.tiles"), h("div")];
-  pulse.listener = () => patch(figures, totals());
-  const load = () => {
-    const { vhost, message_id, queue, fate } = view.parameters;
-    return get(["why"], { vhost, message_id, queue, fate });
-  };
-  const nothing =
-    "No such event is remembered. Messages that were delivered, or still wait, leave none.";
-  const refresh = view.poll(load, (events) =>
-    patch(body, table(eventColumns(view), events, nothing)),
+  const [figures, notices, body] = [h("div.tiles"), h("div"), h("div")];
+  view.poll(
+    () => get(["rejections", "totals"], { vhost: view.vhost }),
+    (answer) => {
+      const total = (fate) => tile(format.capital(fate), format.count(answer.totals[fate] ?? 0));
+      patch(figures, COUNTED.map(total));
+      patch(
+        notices,
+        answer.notices.map((text) => h("p.muted", {}, format.withLocalTimes(text))),
+      );
+    },
   );
+  const pages = new Pages(() => refresh());
+  const load = () => {
+    const { vhost, message_id, text, queue, fate } = view.parameters;
+    const paging = { before: pages.start, limit: PAGE_SIZE + 1 };
+    return get(["why"], { vhost, message_id, text, queue, fate, ...paging });
+  };
+  const refresh = view.poll(load, (events) => {
+    const shown = events.slice(0, PAGE_SIZE);
+    const steps = pages.steps(events.length > PAGE_SIZE && shown.at(-1).id);
+    patch(
+      body,
+      table(eventColumns(view), shown, "No such failure is remembered."),
+      h("footer", {}, muted("The newest come first."), steps),
+    );
+  });
   const changer = (name) => (value) => {
-    view.set({ [name]: value });
-    refresh();
+    view.set({ [name]: value, message_id: null });
+    pages.rewind();
   };
   const onchange = ({ target }) => changer("fate")(target.value);
+  const { text, message_id: id, queue, fate } = view.parameters;
   const filters = actions(
-    searchBox("Message id", view.parameters.message_id, changer("message_id")),
-    searchBox("Queue", view.parameters.queue, changer("queue")),
-    select({ "aria-label": "Fate", onchange }, [["", "Any fate"], ...FATES], view.parameters.fate),
+    searchBox("Id, key, name or cause", text ?? id, changer("text")),
+    searchBox("Queue", queue, changer("queue")),
+    select({ "aria-label": "Fate", onchange }, [["", "Any fate"], ...FATES], fate),
   );
   return [
     heading("Rejections", "Why a message did not arrive, and why a queue or an exchange went."),
     figures,
+    notices,
     card("Recent events", body, filters),
   ];
 }
