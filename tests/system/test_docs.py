@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("exampl
 EXAMPLES = [
     pytest.param(code, id=f"{page.stem}-{number}")
     for page in PAGES
+    if page.stem != "tutorial"  # Its steps depend on each other.
     for number, code in enumerate(
         re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
     )
@@ -57,6 +58,7 @@ def run_shell(broker, script, home):
     """`keepwhile` is the one under test, and curl fails on a refusal."""
     preamble = """
         keepwhile() { "$PYTHON" -m keepwhile "$@"; }
+        python() { "$PYTHON" "$@"; }
         curl() { command curl --fail --silent --show-error --noproxy '*' "$@"; }
     """
     environ = {"HOME": str(home), "PYTHON": sys.executable, "KEEPWHILE_URL": broker.http_url}
@@ -85,14 +87,25 @@ def test_curl_examples_run(spare_broker, page, tmp_path):
             spare_broker.http("DELETE", user)
 
 
-def test_the_command_lines_transcript_is_true(spare_broker, tmp_path):
+def assert_transcript_is_true(broker, transcript, home):
     def timeless(lines):
-        return [re.sub(r"^[-\d]{10} [:\d]{8}", "TIME", line) for line in lines]
+        return [re.sub(r"[-\d]{10} [:\d]{8}", "TIME", line) for line in lines]
 
-    lines = shell_blocks("cli", fence="")[0].splitlines()
+    lines = transcript.splitlines()
     script = "\n".join(line[2:] for line in lines if line.startswith("$ "))
-    printed = run_shell(spare_broker, script, tmp_path).splitlines()
+    printed = run_shell(broker, f"set +e; exec 2>&1\n{script}", home).splitlines()
     assert timeless(printed) == timeless(line for line in lines if not line.startswith("$ "))
+
+
+def test_the_command_lines_transcript_is_true(spare_broker, tmp_path):
+    assert_transcript_is_true(spare_broker, shell_blocks("cli", fence="")[0], tmp_path)
+
+
+def test_the_tutorial_is_true(make_broker, tmp_path):
+    broker = make_broker()
+    (worker,) = shell_blocks("tutorial", fence="python")
+    (tmp_path / "worker.py").write_text(on_ports_of(broker, worker))
+    assert_transcript_is_true(broker, "".join(shell_blocks("tutorial", "console")), tmp_path)
 
 
 def test_the_completion_examples_run(spare_broker, tmp_path):
