@@ -87,13 +87,13 @@ def test_curl_examples_run(spare_broker, page, tmp_path):
             spare_broker.http("DELETE", user)
 
 
-def assert_transcript_is_true(broker, transcript, home):
+def assert_transcript_is_true(broker, transcript, home, preamble=""):
     def timeless(lines):
         return [re.sub(r"[-\d]{10} [:\d]{8}", "TIME", line) for line in lines]
 
     lines = transcript.splitlines()
     script = "\n".join(line[2:] for line in lines if line.startswith("$ "))
-    printed = run_shell(broker, f"set +e; exec 2>&1\n{script}", home).splitlines()
+    printed = run_shell(broker, preamble + script, home).splitlines()
     assert timeless(printed) == timeless(line for line in lines if not line.startswith("$ "))
 
 
@@ -105,7 +105,8 @@ def test_the_tutorial_is_true(make_broker, tmp_path):
     broker = make_broker()
     (worker,) = shell_blocks("tutorial", fence="python")
     (tmp_path / "worker.py").write_text(on_ports_of(broker, worker))
-    assert_transcript_is_true(broker, "".join(shell_blocks("tutorial", "console")), tmp_path)
+    transcript = "".join(shell_blocks("tutorial", "console"))
+    assert_transcript_is_true(broker, transcript, tmp_path, preamble="set +e; exec 2>&1\n")
 
 
 def test_the_completion_examples_run(spare_broker, tmp_path):
