@@ -9,7 +9,6 @@ import click
 from keepwhile.cli.admin import output
 from keepwhile.cli.admin.api import Api, Exit, Failure, Json, path
 from keepwhile.cli.admin.remote import Subject, named, pairs, remote, secret
-from keepwhile.cli.migrate.rabbitmq_plan import locked_out
 from keepwhile.cli.progress import progress_bar
 
 
@@ -140,6 +139,15 @@ def delete_cluster(api: Api, name: str) -> None:
 @click.group()
 def definitions() -> None:
     """Import or export definitions, in RabbitMQ's format."""
+
+
+def locked_out(definitions: Json) -> list[Json]:
+    """The users with a password that RabbitMQ cannot check."""
+    return [
+        user
+        for user in definitions.get("users", ())
+        if user["password_hash"] and not user["hashing_algorithm"].startswith("rabbit_password_")
+    ]
 
 
 def _definitions_path(api: Api) -> str:

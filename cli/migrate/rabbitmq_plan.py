@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from keepwhile.actors.model.vocabulary import MQTT_SESSION_PREFIX
 from keepwhile.cli.admin.api import Json
+from keepwhile.cli.admin.broker import locked_out
 
 SECTIONS = (
     *("vhosts", "users", "permissions", "topic_permissions", "parameters", "global_parameters"),
@@ -14,7 +15,6 @@ SECTIONS = (
 _NAMES_SHOWN_MAX = 8
 _MQTT_SESSION = "mqtt-subscription-"
 _SUBSCRIBE_AGAIN = "Let their clients fetch what waits, and subscribe again after the move."
-_HASHES_OF_RABBITMQ = "rabbit_password_hashing_"
 _POLICY_KEYS_OF_RABBITMQ = {
     *("alternate-exchange", "consumer-timeout", "dead-letter-exchange", "dead-letter-routing-key"),
     *("dead-letter-strategy", "delivery-limit", "expires", "max-age", "max-length"),
@@ -66,15 +66,6 @@ def key_of(entry: Json) -> tuple[str, str]:
 def label(entry: Json) -> str:
     vhost, name = key_of(entry)
     return f"'{name}'" if vhost in ("", "/") else f"'{name}' in vhost '{vhost}'"
-
-
-def locked_out(definitions: Json) -> list[Json]:
-    """The users with a password that RabbitMQ cannot check."""
-    return [
-        user
-        for user in definitions.get("users", ())
-        if user["password_hash"] and not user["hashing_algorithm"].startswith(_HASHES_OF_RABBITMQ)
-    ]
 
 
 def _start(exported: Json, login: str) -> Plan:
