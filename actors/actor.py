@@ -5,6 +5,8 @@ bind    The role opens its sockets.
 ready   `report_ready` tells launchers and `keepwhile status` that the process works.
 serve   The role works until a signal comes or it cannot go on.
 drain   The role finishes what is under way, and says goodbye.
+
+Meanwhile it may be asked to reload its settings, or to retire in favour of a successor.
 """
 
 import asyncio
@@ -15,14 +17,16 @@ import os
 import signal
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
 from keepwhile.actors.cluster.map import process_name
 from keepwhile.actors.host import runtime
 from keepwhile.actors.host.build import why_interpreted
-from keepwhile.actors.host.logs import configure_logging
-from keepwhile.actors.host.settings import Settings
+from keepwhile.actors.host.control import Control, Request
+from keepwhile.actors.host.logs import apply_log_settings, configure_logging
+from keepwhile.actors.host.reloading import LiveSettings, reload_on_hangup
 from keepwhile.actors.host.tuning import tune_interpreter
 
 log = logging.getLogger(__name__)
@@ -31,11 +35,14 @@ log = logging.getLogger(__name__)
 class Actor:
     """Owns a process's name and its signals. There is one in a process, made on the main thread."""
 
-    def __init__(self, settings: Settings, role: str) -> None:
+    def __init__(self, live: LiveSettings, role: str) -> None:
         tune_interpreter()
+        settings = live.settings
         self.slot = runtime.claim_slot(settings, role)
         self.name = process_name(settings, self.slot)
-        self.ready = False
+        self.ready = self.retiring = False
+        # It runs on another thread. A role that has clients to wait for replaces it.
+        self.on_retire: Callable[[], object] = self.stop
         self.signalled_at: float | None = None
         # This descriptor becomes readable when the process is told to stop, and stays so.
         self.stop_descriptor, self._stop_writer = os.pipe()
@@ -43,7 +50,15 @@ class Actor:
         signal.set_wakeup_fd(self._stop_writer, warn_on_full_buffer=False)
         signal.signal(signal.SIGTERM, self._on_signal)
         signal.signal(signal.SIGINT, self._on_signal)
-        configure_logging(settings, self.slot.name)
+        handler = configure_logging(settings, self.slot.name)
+        live.on_reload(lambda coming: partial(apply_log_settings, handler, coming, self.slot.name))
+        reload_on_hangup(live.reload)
+        handlers: dict[str, Callable[[Request], Any]] = {
+            "check": lambda request: live.reload(request["environment"], only_check=True),
+            "reload": lambda request: live.reload(request["environment"]),
+            "retire": self._retire,
+        }
+        Control(settings, self.slot.name, handlers)
         # Every broker has a first store, so this is said once however the broker was launched.
         if self.slot.name == "store-0" and (reason := why_interpreted()):
             log.info("running interpreted, which is slower than the compiled build: %s", reason)
@@ -51,6 +66,15 @@ class Actor:
     @property
     def stopping(self) -> bool:
         return self.signalled_at is not None
+
+    def stop(self) -> None:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def _retire(self, request: Request) -> None:
+        if not self.retiring:
+            self.retiring = True
+            self.slot.mark_draining()
+            self.on_retire()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self.signalled_at is None:

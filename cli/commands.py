@@ -5,6 +5,8 @@ SECTIONS = {
         "up": "keepwhile.cli.up:up",
         "status": "keepwhile.cli.status:status",
         "scale": "keepwhile.cli.scale:scale",
+        "reload": "keepwhile.cli.reload:reload",
+        "restart": "keepwhile.cli.reload:restart",
         "store": "keepwhile.cli.processes:store",
         "gateway": "keepwhile.cli.processes:gateway",
         "scheduler": "keepwhile.cli.processes:scheduler",

@@ -43,6 +43,13 @@ def with_settings(*shown: str) -> Callable[[_Command], _Command]:
     return decorate
 
 
+def settings_reader() -> Callable[[], Settings]:
+    """What reads the running command's settings anew, from the same file, variables and flags."""
+    given = click.get_current_context().params
+    overrides = {name: given.get(name) for name in Settings.__struct_fields__}
+    return functools.partial(load_settings, given["config"], overrides)
+
+
 def _option(name: str, hidden: bool) -> click.Option:
     default = getattr(Settings(), name)
     if isinstance(default, bool):

@@ -12,9 +12,10 @@ from typing import Any
 
 import click
 
+from keepwhile.actors.host.reloading import LiveSettings, hold_hangups
 from keepwhile.actors.host.runtime import tune_process
 from keepwhile.actors.host.settings import Settings, StartupError
-from keepwhile.cli.options import with_settings
+from keepwhile.cli.options import settings_reader, with_settings
 
 # A launcher stops them in this order, so that the store outlives those who write to it.
 ROLES = ("gateway", "scheduler", "store")
@@ -42,7 +43,7 @@ def take_startup_error(error_file: Path) -> str | None:
     return cause
 
 
-def _process_command(run: Callable[[Settings], None]) -> click.Command:
+def _process_command(run: Callable[..., None]) -> click.Command:
     @click.command(run.__name__, help=run.__doc__)
     @with_settings()
     @click.option(
@@ -51,12 +52,15 @@ def _process_command(run: Callable[[Settings], None]) -> click.Command:
         help="Stop when standard input closes, so as not to outlive a killed supervisor.",
     )
     @click.option("--error-file", type=click.Path(path_type=Path), hidden=True)
-    def command(settings: Settings, stop_with_stdin: bool, error_file: Path | None) -> None:
+    def command(
+        settings: Settings, stop_with_stdin: bool, error_file: Path | None, **own: Any
+    ) -> None:
+        hold_hangups()
         tune_process()
         if stop_with_stdin:
             threading.Thread(target=_stop_with_stdin, name="stdin", daemon=True).start()
         with _reporting_to(error_file):
-            run(settings)
+            run(LiveSettings(settings, settings_reader()), **own)
 
     return command
 
@@ -102,24 +106,25 @@ def _make_client(address: str, **options: Any) -> Any:
 
 
 @_process_command
-def store(settings: Settings) -> None:
+def store(live: LiveSettings) -> None:
     """Run one store, which owns the data."""
     from keepwhile.store.process import run
 
-    run(settings, _read_headers)
+    run(live, _read_headers)
 
 
+@click.option("--predecessor", hidden=True)
 @_process_command
-def gateway(settings: Settings) -> None:
+def gateway(live: LiveSettings, predecessor: str | None) -> None:
     """Run one gateway, which serves clients."""
     from keepwhile.gateway.process import run
 
-    run(settings, _make_client)
+    run(live, _make_client, predecessor)
 
 
 @_process_command
-def scheduler(settings: Settings) -> None:
+def scheduler(live: LiveSettings) -> None:
     """Run the scheduler, which does the housekeeping."""
     from keepwhile.scheduler.process import run
 
-    run(settings)
+    run(live)

@@ -56,7 +56,10 @@ def _find_supervisor(settings: Settings) -> Any:
 
 def _resize(settings: Settings, supervisor: Any, count: int) -> None:
     def programs(states: tuple[int, ...] | None = None) -> list[dict[str, Any]]:
-        found = [one for one in supervisor.getAllProcessInfo() if one["group"] == _GROUP]
+        # Those that a restart has replaced end by themselves, and do not count.
+        old = {process.pid for process in broker_processes(settings) if process.draining}
+        everything = supervisor.getAllProcessInfo()
+        found = [one for one in everything if one["group"] == _GROUP and one["pid"] not in old]
         return [one for one in found if states is None or one["state"] in states]
 
     def none_is_stopping() -> bool:

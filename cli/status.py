@@ -67,6 +67,7 @@ class Meter:
                         "role": process.role,
                         "pid": process.pid,
                         "ready": process.ready,
+                        "draining": process.draining,
                         "build": process.build,
                         "rss_bytes": probe.memory_info().rss,
                         "cpu_percent": probe.cpu_percent(),
@@ -85,9 +86,10 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
     figures = (Column(title, justify="right") for title in ("PID", "MEMORY", "CPU", "UPTIME"))
     table = Table("NAME", "STATE", *figures, "BUILD", box=None, pad_edge=False)
     for row in rows:
+        state = "[green]ready" if row["ready"] else "[yellow]starting"
         table.add_row(
             row["name"],
-            "[green]ready" if row["ready"] else "[yellow]starting",
+            "[yellow]draining" if row["draining"] else state,
             str(row["pid"]),
             f"{row['rss_bytes'] / 2**20:.1f} MiB",
             f"{row['cpu_percent']:.0f}%",

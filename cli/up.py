@@ -2,35 +2,70 @@
 
 import ipaddress
 import os
+import sys
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
 import click
+import msgspec
+from msgspec.structs import replace
 
 from keepwhile.actors.host import runtime
-from keepwhile.actors.host.logs import configure_logging
+from keepwhile.actors.host.logs import apply_log_settings, configure_logging
+from keepwhile.actors.host.reloading import hold_hangups
 from keepwhile.actors.host.settings import Settings, StartupError
-from keepwhile.actors.host.settings_file import as_environment, listening_ports
+from keepwhile.actors.host.settings_file import listening_ports, load_settings
+from keepwhile.actors.host.systemd import Notifier
 from keepwhile.cli.options import with_settings
-from keepwhile.cli.supervision import supervise
+from keepwhile.cli.plan import ask_installed, plan_of, rehearse
+from keepwhile.cli.renewal import Renewal
+from keepwhile.cli.supervision import Launcher
+
+_LOG_VARIABLES = ("KEEPWHILE_LOG_LEVEL", "KEEPWHILE_LOG_FORMAT")
 
 
 @click.command()
 @with_settings()
-def up(settings: Settings) -> None:
+@click.option("--plan", "purpose", type=click.Choice(["reload", "restart"]), hidden=True)
+def up(settings: Settings, purpose: str | None) -> None:
     """Run the whole broker until Ctrl-C or SIGTERM.
 
     Prints a line that starts with "ready" once clients can work, and replaces any process that
-    dies. The log goes to standard error.
+    dies. SIGHUP reloads the settings. The log goes to standard error.
     """
+    if purpose:
+        _print_plan(settings, purpose)
+        return
+    hold_hangups()
     runtime.tune_process()
     _claim_broker(settings)
     addresses = _client_addresses(settings)
     log = configure_logging(settings, "up")
-    # Children get their settings this way, so a replacement never reads an edited file.
-    environment = as_environment(settings, os.environ)
-    os.environ.clear()
-    os.environ.update(environment)
-    supervise(settings, on_ready=lambda: _announce(addresses), on_output=log.write)
+    notifier = Notifier()
+
+    def on_ready() -> None:
+        notifier.ready()
+        _announce(addresses)
+
+    def on_reload(environment: Mapping[str, str]) -> None:
+        # After an upgrade the others may include some that this version cannot read.
+        ours = {name: text for name, text in environment.items() if name in _LOG_VARIABLES}
+        apply_log_settings(log, load_settings(None, {}, ours), "up")
+
+    plan, ask = plan_of(settings, os.environ), partial(ask_installed, sys.argv[1:], {**os.environ})
+    launcher = Launcher(settings, on_ready, log.write, on_reload)
+    launcher.set_environment(plan.environment)
+    Renewal(settings, plan, ask, launcher, notifier)
+    launcher.launch()
+
+
+def _print_plan(settings: Settings, purpose: str) -> None:
+    if purpose == "restart":
+        rehearse(settings)
+        # The running stores hold `store_port`, and do not share it.
+        _client_addresses(replace(settings, store_port=0))
+    click.echo(msgspec.json.encode(plan_of(settings, os.environ)))
 
 
 def _claim_broker(settings: Settings) -> None:

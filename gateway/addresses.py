@@ -32,7 +32,7 @@ def note(settings: Settings, gateway: str) -> None:
 
 def noted(settings: Settings, port: Port) -> str | None:
     """Only a running gateway's note counts: an old one's port may be another broker's by now."""
-    pids = {str(process.pid) for process in runtime.running_processes(settings)}
+    pids = {str(one.pid) for one in runtime.running_processes(settings) if not one.draining}
     for file in runtime.runtime_dir(settings).glob(f"*.{port}"):
         pid, _, url = file.read_text().partition(" ")
         if pid in pids:

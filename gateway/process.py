@@ -11,8 +11,9 @@ from keepwhile.actors.actor import Actor
 from keepwhile.actors.cluster.discovery import Discovery, fixed_dial
 from keepwhile.actors.host import runtime
 from keepwhile.actors.host.clock import Clock
+from keepwhile.actors.host.reloading import LiveSettings
 from keepwhile.actors.host.settings import Settings
-from keepwhile.gateway import addresses
+from keepwhile.gateway import addresses, succession
 from keepwhile.gateway.bridges.bridges import Bridges
 from keepwhile.gateway.contents import register_contents
 from keepwhile.gateway.core.core import Core
@@ -21,7 +22,8 @@ from keepwhile.gateway.core.memory import watch_memory
 from keepwhile.gateway.mqtt.listener import sweep_retained
 from keepwhile.gateway.replication.remote import MakeClient
 from keepwhile.gateway.replication.replicators import Replicators
-from keepwhile.gateway.tls import tls_context
+from keepwhile.gateway.tls import reloadable_context, wants_tls
+from keepwhile.gateway.zeromq.listener import keep_on_loopback
 
 # A protocol's folder has a module `listener` with `async def serve(core, socket, tls) -> Stop`.
 # The port's setting, the protocol's folder, and whether it speaks TLS.
@@ -38,14 +40,23 @@ _LISTENERS = (
 )
 
 
-def run(settings: Settings, make_client: MakeClient) -> None:
+def run(live: LiveSettings, make_client: MakeClient, predecessor: str | None) -> None:
+    settings = live.settings
     wanted = [listener for listener in _LISTENERS if getattr(settings, listener[0])]
-    tls = tls_context(settings) if any(secure for _, _, secure in wanted) else None
+    tls = reloadable_context(live) if wants_tls(settings) else None
+    bound = {port: runtime.listen(settings, port) for port, _, _ in wanted}
+    actor = Actor(live, "gateway")
+    if "zmq_port" in bound and not settings.curve_key_file:
+        bound["zmq_port"] = keep_on_loopback(settings, bound["zmq_port"])
+    sockets = list(bound.values())
+    if predecessor:
+        sockets = succession.inherit(settings, predecessor, sockets)
+    succession.offer(settings, actor.slot.name, sockets)
     listeners = [
-        (folder, runtime.listen(settings, port), tls if secure else None)
-        for port, folder, secure in wanted
+        (folder, each, tls if secure else None)
+        for (_, folder, secure), each in zip(wanted, sockets, strict=True)
     ]
-    uvloop.run(_serve(settings, Actor(settings, "gateway"), listeners, make_client))
+    uvloop.run(_serve(settings, actor, listeners, make_client))
 
 
 async def _serve(
@@ -78,7 +89,12 @@ async def _serve(
         stops_first.append(Bridges(core).stop)
         core.spawn(watch_memory(settings, actor.name, core.all_alarms.set_own))
         addresses.note(settings, actor.slot.name)
+        actor.on_retire = lambda: core.loop.call_soon_threadsafe(core.spawn, retire())
         return "serving clients"
+
+    async def retire() -> None:
+        await succession.outlast_clients(core)
+        actor.stop()
 
     async def drain() -> None:
         await asyncio.gather(*(stop() for stop in stops_first))

@@ -2,9 +2,12 @@
 
 import logging
 import ssl
+from functools import partial
 from typing import Any
 
+from keepwhile.actors.host.reloading import LiveSettings
 from keepwhile.actors.host.settings import Settings, StartupError
+from keepwhile.actors.host.settings_file import listening_ports
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +35,29 @@ class _Handshake(ssl.SSLObject):
 
 
 class _Context(ssl.SSLContext):
+    """A listener keeps its context for good, so that one passes new clients on to the latest."""
+
     sslobject_class = _Handshake
+    latest: ssl.SSLContext | None = None
 
     def wrap_bio(
         self, incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, *more: Any, **options: Any
     ) -> ssl.SSLObject:
-        wrapped = super().wrap_bio(incoming, outgoing, *more, **options)
+        wrapped = ssl.SSLContext.wrap_bio(self.latest or self, incoming, outgoing, *more, **options)
         assert isinstance(wrapped, _Handshake)
         wrapped.outgoing = outgoing
         return wrapped
+
+
+def wants_tls(settings: Settings) -> bool:
+    return any(name.endswith("s_port") for name in listening_ports(settings))
+
+
+def reloadable_context(live: LiveSettings) -> ssl.SSLContext:
+    """Each reload reads the files again, whether or not their names have changed."""
+    context = tls_context(live.settings)
+    live.on_reload(lambda coming: partial(setattr, context, "latest", tls_context(coming)))
+    return context
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext:

@@ -6,13 +6,14 @@ import uvloop
 
 from keepwhile.actors.actor import Actor
 from keepwhile.actors.cluster.discovery import Discovery, fixed_dial
+from keepwhile.actors.host.reloading import LiveSettings
 from keepwhile.actors.host.settings import Settings
 from keepwhile.scheduler.scheduler import Scheduler, check_intervals
 
 
-def run(settings: Settings) -> None:
-    check_intervals(settings)
-    uvloop.run(_serve(settings, Actor(settings, "scheduler")))
+def run(live: LiveSettings) -> None:
+    check_intervals(live.settings)
+    uvloop.run(_serve(live.settings, Actor(live, "scheduler")))
 
 
 async def _serve(settings: Settings, actor: Actor) -> None:

@@ -79,7 +79,7 @@ class Admission:
         self._welcome(peer, hello)
 
     def _objection(self, hello: Hello, peer: Peer | None) -> str | None:
-        if hello.version != frames.LINK_VERSION:
+        if not frames.links_work(hello.version, frames.LINK_VERSION):
             return f"it speaks link version {hello.version}, and the store {frames.LINK_VERSION}"
         for flag in self._metadata.tree.begun_flags():
             if flag not in hello.flags:

@@ -14,8 +14,7 @@ _IDLE_CHECK_SECONDS = 1.0
 class Alarms:
     def __init__(self, settings: Settings) -> None:
         self._process = psutil.Process()
-        self._memory_max = alarm_bytes(settings)
-        self._disk_min = settings.disk_free_min_bytes
+        self._settings = settings
         self._checked_at = 0.0
 
     def check(self, store: Store, now: float, idle: bool) -> None:
@@ -23,15 +22,16 @@ class Alarms:
             return
         self._checked_at = now
         reasons = []
-        if self._over_memory_limit(store):
-            reasons.append(f"low on memory: the store uses over {self._memory_max // MIB} MiB")
+        memory_max, disk_min = alarm_bytes(self._settings), self._settings.disk_free_min_bytes
+        if self._over_memory_limit(store, memory_max):
+            reasons.append(f"low on memory: the store uses over {memory_max // MIB} MiB")
         free_bytes = store.disk.storage.free_bytes()
-        if free_bytes is not None and free_bytes < self._disk_min:
-            reasons.append(f"low on disk space: under {self._disk_min // MIB} MiB free")
+        if free_bytes is not None and free_bytes < disk_min:
+            reasons.append(f"low on disk space: under {disk_min // MIB} MiB free")
         store.set_alarms(reasons)
 
-    def _over_memory_limit(self, store: Store) -> bool:
-        if self._process.memory_info().rss <= self._memory_max:
+    def _over_memory_limit(self, store: Store, memory_max: int) -> bool:
+        if self._process.memory_info().rss <= memory_max:
             return False
         store.upkeep.free_all_memory()
         return_free_memory()

@@ -67,7 +67,10 @@ class Server:
                     wake_at = now
             if self._actor.signalled_at is not None:
                 overdue = time.monotonic() > self._actor.signalled_at + _DRAIN_SECONDS
-                if overdue or not any(peer.address for peer in store.peers.gateways()):
+                # A successor answers what is left, so a store that retires waits for nobody.
+                if overdue or self._actor.retiring:
+                    return
+                if not any(peer.address for peer in store.peers.gateways()):
                     return
                 wake_at = min(wake_at, now + _DRAIN_POLL_SECONDS)
             self._router.wait(wake_at - clock.monotonic())

@@ -154,7 +154,12 @@ def _write_all(data: bytes) -> None:
 def configure_logging(settings: Settings, process_name: str) -> StandardError:
     """Sends this process's log to standard error."""
     handler = StandardError()
-    handler.setFormatter(_Formatter(process_name, as_json=settings.log_format == "json"))
-    logging.basicConfig(level=settings.log_level.upper(), handlers=[handler], force=True)
+    logging.basicConfig(handlers=[handler], force=True)
+    apply_log_settings(handler, settings, process_name)
     logging.captureWarnings(True)
     return handler
+
+
+def apply_log_settings(handler: StandardError, settings: Settings, process_name: str) -> None:
+    handler.setFormatter(_Formatter(process_name, as_json=settings.log_format == "json"))
+    logging.getLogger().setLevel(settings.log_level.upper())

@@ -1,6 +1,7 @@
 """How much memory this process uses, and how much it may."""
 
 import contextlib
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -15,7 +16,12 @@ def resident_bytes() -> int:
 
 
 def alarm_bytes(settings: Settings) -> int:
-    return settings.memory_alarm_bytes or int(memory_bytes() * _SHARE_OF_MEMORY)
+    return settings.memory_alarm_bytes or _usual_alarm_bytes()
+
+
+@cache
+def _usual_alarm_bytes() -> int:
+    return int(memory_bytes() * _SHARE_OF_MEMORY)
 
 
 def memory_bytes(root: Path = Path("/")) -> int:

@@ -40,6 +40,9 @@ class Slot:
     def mark_ready(self) -> None:
         os.pwrite(self._descriptor, f"{os.getpid()} {BUILD} ready".encode(), 0)
 
+    def mark_draining(self) -> None:
+        os.pwrite(self._descriptor, f"{os.getpid()} {BUILD} ready draining".encode(), 0)
+
 
 class RunningProcess(NamedTuple):
     role: str
@@ -47,6 +50,7 @@ class RunningProcess(NamedTuple):
     pid: int
     build: str
     ready: bool
+    draining: bool  # A successor has been started, or is about to be.
 
     @property
     def name(self) -> str:
@@ -211,8 +215,9 @@ def _slot_holders(folder: Path) -> list[RunningProcess]:
             descriptor = _open(path)
             if not _try_lock(descriptor, fcntl.LOCK_SH):
                 role, _, number = path.stem.rpartition("-")
-                pid, build, *ready = _read(descriptor).split()
-                holders.append(RunningProcess(role, int(number), int(pid), build, bool(ready)))
+                pid, build, *words = _read(descriptor).split()
+                state = ("ready" in words, "draining" in words)
+                holders.append(RunningProcess(role, int(number), int(pid), build, *state))
             os.close(descriptor)
     return sorted(holders)
 

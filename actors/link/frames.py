@@ -9,7 +9,10 @@ from keepwhile.actors.model.messages import Messages, decoder, pack
 from keepwhile.actors.model.records import Node
 from keepwhile.actors.model.vocabulary import Code, TopicState
 
+# Processes of neighbouring versions work together, so that a broker is upgraded while it runs. So a
+# new version may only add fields with defaults, and what a feature flag keeps from older processes.
 LINK_VERSION = 2
+_OLDEST_LINK_VERSION = 2
 
 PING_SECONDS = 0.25
 # A gateway routes only this long after sending a ping that was answered.
@@ -18,6 +21,10 @@ LEASE_SECONDS = 2.0
 Buffer = bytes | memoryview
 # This message says only that a connection works. It is not numbered.
 SIGN_OF_LIFE: list[Buffer] = [b""]
+
+
+def links_work(one: int, other: int) -> bool:
+    return abs(one - other) <= 1 and min(one, other) >= _OLDEST_LINK_VERSION
 
 
 class _Tagged(Struct, array_like=True, omit_defaults=True, tag=True, gc=False):

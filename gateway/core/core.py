@@ -49,6 +49,8 @@ class Core:
         # Done once the replica is loaded; `refused` if the store will not have this gateway.
         self.ready: asyncio.Future[None] = self.loop.create_future()
         self.refused: asyncio.Future[StartupError] = self.loop.create_future()
+        # Done once a successor takes the new clients.
+        self.retired: asyncio.Future[None] = self.loop.create_future()
         # What other processes may call through `Call`. A method may be async.
         self.methods: dict[str, Callable[[Any], Any]] = {}
         self.replica = Replica(settings)

@@ -33,6 +33,7 @@ async def listen(
         ssl=tls,
         ssl_handshake_timeout=core.settings.login_timeout_seconds if tls else None,
     )
+    core.retired.add_done_callback(lambda _: server.close())
 
     async def stop() -> None:
         server.close()

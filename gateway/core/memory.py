@@ -18,10 +18,11 @@ async def watch_memory(
     settings: Settings, name: str, set_alarms: Callable[[list[str]], None]
 ) -> None:
     """Runs until it is cancelled. What the gateway needs in order to start is not counted."""
-    limit, at_start = alarm_bytes(settings), resident_bytes()
-    reason = f"low on memory: {name} has grown by over {limit // MIB} MiB"
+    at_start = resident_bytes()
     while True:
         await asyncio.sleep(_WATCH_SECONDS)
+        limit = alarm_bytes(settings)
+        reason = f"low on memory: {name} has grown by over {limit // MIB} MiB"
         if resident_bytes() - at_start > limit:
             return_free_memory()
         set_alarms([reason] if resident_bytes() - at_start > limit else [])

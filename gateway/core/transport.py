@@ -49,9 +49,13 @@ class Transports:
     def __init__(self, services: Services) -> None:
         self.services = services
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.count_max = services.settings.connections_max or max(descriptors - 200, 100)
+        self._room: int = max(descriptors - 200, 100)
         self.open: set[Transport] = set()
         self._due: list[Transport] = []
+
+    @property
+    def count_max(self) -> int:
+        return self.services.settings.connections_max or self._room
 
     def serve_soon(self, transport: "Transport") -> None:
         if not self._due:

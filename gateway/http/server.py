@@ -54,7 +54,7 @@ async def serve(core: Core, bound: socket.socket, tls: ssl.SSLContext | None) ->
     for route in sorted(table.ROUTES, key=lambda route: route.path.count("{")):
         for method in ("GET", "HEAD") if route.method == "GET" else (route.method,):
             app.router.add_route(method, _pattern(route.path), partial(_answer, shared, route))
-    app.on_response_prepare.append(_name_server)
+    app.on_response_prepare.extend([_name_server, partial(_close_if_retired, core)])
     runner = web.AppRunner(
         app,
         access_log=None,
@@ -82,6 +82,15 @@ async def serve(core: Core, bound: socket.socket, tls: ssl.SSLContext | None) ->
 
 async def _name_server(_request: web.Request, response: web.StreamResponse) -> None:
     response.headers["Server"] = "Keepwhile"
+
+
+async def _close_if_retired(
+    core: Core, _request: web.Request, response: web.StreamResponse
+) -> None:
+    """The client's next request then goes to this gateway's successor."""
+    if core.retired.done() and response.status != 101:
+        response.force_close()
+        response.headers["Connection"] = "close"
 
 
 def _pattern(path: str) -> str:

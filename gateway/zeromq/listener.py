@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 async def serve(core: Core, bound: socket.socket, tls: ssl.SSLContext | None) -> Stop:
     keys = server_keys(core.settings)
     if keys is None:
-        bound = keep_on_loopback(core.settings, bound)
         return await serve_stream(core, lambda: NativeConnection(core.front), bound, None)
 
     from keepwhile.gateway.zeromq.curve import Curve

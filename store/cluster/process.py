@@ -9,6 +9,7 @@ from keepwhile.actors.cluster.directory import Directory, Unreachable
 from keepwhile.actors.cluster.map import Member, cluster_keys
 from keepwhile.actors.host import runtime
 from keepwhile.actors.host.clock import AwakeClock
+from keepwhile.actors.host.reloading import LiveSettings
 from keepwhile.actors.host.settings import Settings, StartupError
 from keepwhile.actors.model.flags import FEATURE_FLAGS
 from keepwhile.store.cluster.membership import POLL_SECONDS, Membership
@@ -29,8 +30,8 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.25
 
 
-def run_in_cluster(settings: Settings, read_headers: ReadHeaders) -> None:
-    actor = Actor(settings, "store")
+def run_in_cluster(live: LiveSettings, read_headers: ReadHeaders) -> None:
+    settings, actor = live.settings, Actor(live, "store")
     router, member = _listen(settings, actor.slot)
     with contextlib.closing(router):
         membership = Membership(Directory(settings.storage), actor.name, member)
@@ -76,7 +77,8 @@ def _serve_terms(
             )
             # The database fences writes, but a turn may make none, so the lease gates each send.
             server.serve(keeper, must_end, membership.check_lease, POLL_SECONDS)
-            keeper.store.stop(hand_over=not (actor.stopping and membership.alone))
+            the_last = actor.stopping and membership.alone and not actor.retiring
+            keeper.store.stop(hand_over=not the_last)
 
     while not actor.stopping:
         try:

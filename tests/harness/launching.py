@@ -92,7 +92,9 @@ def names(gateways):
 def gone(*pids):
     def runs(pid):
         try:
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+            # Its first thread may be a zombie while others still hold its locks and sockets.
+            process = psutil.Process(pid)
+            return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
         except psutil.NoSuchProcess:
             return False
 
