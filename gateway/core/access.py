@@ -6,7 +6,7 @@ import re
 import select
 import time
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from keepwhile.actors.host.settings import Settings
 from keepwhile.actors.model import passwords, patterns
@@ -35,7 +35,7 @@ class Peer(NamedTuple):
     port: int = 0
     tls: bool = False
     certificate_name: str = ""  # The common name of a verified client certificate.
-    transport: asyncio.BaseTransport | None = None
+    socket: Any = None  # The event loop's, which is only to be looked at.
 
     @property
     def loopback(self) -> bool:
@@ -43,15 +43,12 @@ class Peer(NamedTuple):
 
     def has_left(self) -> bool:
         """Whether the client has hung up, even if its socket is not being read."""
-        if self.transport is None:
+        if self.socket is None:
             return False
-        if self.transport.is_closing():
+        if self.socket.fileno() < 0:
             return True
-        socket = self.transport.get_extra_info("socket")
-        if socket is None or socket.fileno() < 0:
-            return socket is not None
         watch = select.poll()
-        watch.register(socket.fileno(), _HUNG_UP)
+        watch.register(self.socket.fileno(), _HUNG_UP)
         return bool(watch.poll(0))
 
 

@@ -40,7 +40,7 @@ def peer_of(transport: asyncio.BaseTransport) -> Peer:
     subject = (transport.get_extra_info("peercert") or {}).get("subject", ())
     names = [value for part in subject for key, value in part if key == "commonName"]
     tls = transport.get_extra_info("ssl_object") is not None
-    return Peer(host, port, tls, names[0] if names else "", transport)
+    return Peer(host, port, tls, names[0] if names else "", transport.get_extra_info("socket"))
 
 
 class Transports:

@@ -53,9 +53,7 @@ class WebSocket(asyncio.Transport, asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._framing.receive_data(None)
-        # The connection's peer refers to this, and a cycle would wait for the garbage collector.
-        connection, self._connection = self._connection, asyncio.Protocol()
-        connection.connection_lost(exc)
+        self._connection.connection_lost(exc)
 
     def pause_writing(self) -> None:
         self._congested = True

@@ -5,6 +5,7 @@ import socket
 import threading
 
 import pytest
+import uvloop
 
 from keepwhile.actors.model import passwords
 from keepwhile.actors.model.records import User
@@ -108,5 +109,8 @@ def test_a_hang_up_is_seen_behind_input_that_is_not_read():
             await asyncio.sleep(0.01)
         assert not transport.is_closing()
         transport.close()
+        while peer.socket.fileno() >= 0:
+            await asyncio.sleep(0.01)
+        assert peer.has_left()
 
-    asyncio.run(asyncio.wait_for(hang_up(), 30))
+    uvloop.run(asyncio.wait_for(hang_up(), 30))
