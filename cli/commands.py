@@ -18,6 +18,7 @@ SECTIONS = {
         "replay": "keepwhile.cli.admin.messages:replay",
         "delayed": "keepwhile.cli.admin.messages:delayed",
         "why": "keepwhile.cli.admin.why:why",
+        "trace": "keepwhile.cli.admin.why:trace",
     },
     "Queues and routing": {
         "queues": "keepwhile.cli.admin.topics:topics",

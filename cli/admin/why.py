@@ -1,11 +1,13 @@
 """`keepwhile why` and `trace`: what became of messages, and of queues that went."""
 
+from collections.abc import Callable
+
 import click
 
 from keepwhile.cli.admin import output, paths
 from keepwhile.cli.admin.api import Api, Exit, Failure, Json, path
 from keepwhile.cli.admin.filters import filters
-from keepwhile.cli.admin.remote import remote
+from keepwhile.cli.admin.remote import Subject, duration_ms, remote
 
 _DETAILS = {"maxlen": "the queue was full", "unavailable": "the queue was unavailable"}
 _FILTERS = ("message_id", "correlation_id", "header", "routing_key")
@@ -95,3 +97,48 @@ def why(api: Api, sought: str | None, story: bool, **query: str | int | None) ->
         _tell_story(api, query)
     else:
         _list_failures(api, query)
+
+
+@click.group(cls=Subject)
+def trace() -> None:
+    """Record every step of messages for a while, for `keepwhile why`."""
+
+
+def _with_subject(command: Callable[..., None]) -> Callable[..., None]:
+    queue = click.option("--queue", "-q", metavar="NAME", help="[default: the whole vhost]")
+    return queue(click.option("--exchange", "-e", metavar="NAME")(command))
+
+
+@trace.command("list")
+@remote
+def list_traces(api: Api) -> None:
+    """List the traces that are on, or whose steps are still kept."""
+    columns: output.Columns = {
+        "SUBJECT": _subject,
+        "STATE": lambda row: "on" if row["on"] else "ended",
+        "FROM": lambda row: output.when(row["started_ms"]),
+        "UNTIL": lambda row: output.when(row["until_ms"]),
+        "USER": "user",
+    }
+    output.listing(api, api.get(api.at("traces")), columns, "no traces")
+
+
+@trace.command()
+@remote
+@_with_subject
+@click.option("--for", "duration", type=duration_ms, default="10m", metavar="DURATION")
+@click.option("--mib", type=click.IntRange(1, 16), default=4, help="How much it keeps.")
+def start(api: Api, duration: int, mib: int, **subject: str | None) -> None:
+    """Switch a trace on, by default for ten minutes."""
+    limits = {"seconds": duration / 1000, "bytes_max": mib << 20}
+    row = api.call("POST", api.at("traces", "start"), subject | limits)
+    output.done(api, f"tracing {_subject(row)} until {output.when(row['until_ms'])}", row)
+
+
+@trace.command()
+@remote
+@_with_subject
+def stop(api: Api, **subject: str | None) -> None:
+    """Switch a trace off. What it has recorded stays."""
+    row = api.call("POST", api.at("traces", "stop"), subject)
+    output.done(api, f"the trace of {_subject(row)} has ended", row)

@@ -36,11 +36,11 @@ class Archive:
         self._wary_until = 0.0
         self._closed = False
 
-    def open(self, disk: Disk, store: str, now: float) -> int:
+    def open(self, disk: Disk, store: str, now: float, kept_from_ms: int) -> int:
         """Call it at each recovery. Returns the highest serial that it has read."""
         if not self._prefix:
             self._prefix = Key.HISTORY + store.encode() + b"\0"
-            return self._load(disk)
+            return self._load(disk, kept_from_ms)
         # The history must not be what makes a sick disk fail again and again.
         self._wary_until = 0.0 if self._closed else now + _SECONDS_AFTER_A_FAILED_WRITE
         self._closed = False
@@ -52,11 +52,16 @@ class Archive:
             self._uncommitted = None
         return 0
 
-    def _load(self, disk: Disk) -> int:
+    def _load(self, disk: Disk, kept_from_ms: int) -> int:
         serial = 0
+        by_store: dict[bytes, list[bytes]] = {}
         try:
-            for key in disk.keys(STORE_OWNER, self._prefix, _CELLS_MAX):
+            for key in disk.keys(STORE_OWNER, Key.HISTORY, _CELLS_MAX):
+                by_store.setdefault(key.partition(b"\0")[0] + b"\0", []).append(key)
+            for key in by_store.pop(self._prefix, ()):
                 serial = max(serial, self._load_cell(disk, key))
+            for prefix, keys in by_store.items():
+                _delete_if_old(disk, prefix, keys, kept_from_ms)
         except Damaged as damage:
             log.error("the history of failures is unreadable: %s; see `keepwhile check`", damage)
         self._book.count_missing()
@@ -126,3 +131,11 @@ class Archive:
 
     def _page_key(self, number: int) -> bytes:
         return self._prefix + _PAGE + number.to_bytes(8)
+
+
+def _delete_if_old(disk: Disk, prefix: bytes, keys: list[bytes], kept_from_ms: int) -> None:
+    """A store that has left its cluster for good cannot clear its own history away."""
+    ledgers = disk.scan(STORE_OWNER, prefix + _LEDGER, Ledger)
+    if all(ledger.recorded_until_ms < kept_from_ms for _, ledger in ledgers):
+        for key in keys:
+            disk.delete(STORE_OWNER, key)

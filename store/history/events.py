@@ -47,7 +47,7 @@ class Events:
         self._parties: BoundedCache[tuple[str, int], Party] = BoundedCache(_PARTIES_MAX)
 
     def open(self, disk: Disk, store: str, now: float, now_ms: int) -> None:
-        self._serial = max(self._serial, self.archive.open(disk, store, now))
+        self._serial = max(self._serial, self.archive.open(disk, store, now, now_ms - _KEPT_MS))
         self._started_ms = self._started_ms or now_ms
 
     # Failures.

@@ -59,3 +59,21 @@ def test_a_fate_is_found_in_any_case_and_behind_many_others(cli, api):
     assert [event["name"] for event in cli.json("why --fate Purged")] == ["q"]
     assert "known: unroutable" in cli.fails(1, "why --fate purgd")
     assert "does not tell whether it was delivered" in cli.fails(4, "why never-sent")
+
+
+def test_a_trace_from_start_to_story(cli, api):
+    api.declare("q")
+    assert "tracing queue q until" in cli("trace start --queue q --for 1h")
+    assert "It would go to 'q'." in cli("publish q x --dry-run")
+    assert "unroutable" in cli.fails(7, "publish typo x --dry-run")
+    for task in "12":
+        cli(f"publish q body-{task} -H id=task-{task}")
+    assert cli("peek q -H id=task-2 --bodies") == "body-2\n"
+    cli("consume q")
+    cli("trace stop --queue q")
+    assert [row["on"] for row in cli.json("trace list")] == [False]
+    *table, summary = cli("why -H id=task-1").splitlines()
+    fates = ["published", "queued", "delivered", "acknowledged"]
+    assert [line.split()[2] for line in table[1:]] == fates
+    assert summary == "It was acknowledged at queue 'q'."
+    assert cli.json("why -H id=task-2 --story")["now"][0]["state"] == "waiting"

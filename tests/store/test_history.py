@@ -6,6 +6,7 @@ from collections import Counter
 from keepwhile.actors.link import commands
 from keepwhile.actors.model.reports import Event, Party, sample_of
 from keepwhile.actors.model.traces import Trace
+from keepwhile.store.disk import STORE_OWNER, Key
 from keepwhile.store.history import events
 from tests.store.rig import messages
 
@@ -93,6 +94,15 @@ def test_old_failures_go(rig, gateway):
     rig.advance(31 * 24 * 3600 * 1000)
     fail(gateway, "new")
     assert [each.name for each in remembered(gateway)] == ["new"]
+
+
+def test_the_history_of_a_store_that_has_left_goes_once_it_is_old(rig, gateway):
+    fail(gateway)
+    gateway.flush()
+    disk, now_ms = rig.store.disk, rig.clock.now_ms()
+    for days, cells in ((29, 2), (31, 0)):
+        events.Events().open(disk, "store-1", 0, now_ms + days * 24 * 3600 * 1000)
+        assert disk.count(STORE_OWNER, Key.HISTORY) == cells
 
 
 def test_a_trace_is_bounded_in_size_and_time(rig, gateway):
