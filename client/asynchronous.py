@@ -21,7 +21,7 @@ from keepwhile.client.address import parse_address
 from keepwhile.client.consumer import AsyncConsumer, StartingConsumer
 from keepwhile.client.engine import ConnectionLost, Engine, log
 from keepwhile.client.link import Link
-from keepwhile.client.messages import Inbox, Message, peeked
+from keepwhile.client.messages import Inbox, Message, delay_in_ms, peeked
 from keepwhile.client.publishing import BatchResult, Place, PropertyOptions, PublishResult
 from keepwhile.client.replies import Replies
 
@@ -222,9 +222,16 @@ class AsyncClient:
         key: str | None = None,
         producer: str | None = None,
         sequence: int | None = None,
+        delay: float = 0,
         **properties: Unpack[PropertyOptions],
     ) -> PublishResult:
-        """Publishes one message and waits for the answer. With no exchange, the key is a queue."""
+        """Publishes one message and waits for the answer. With no exchange, the key is a queue.
+
+        With `delay`, the broker keeps the message for that many seconds before it routes it.
+        """
+        if delay_ms := delay_in_ms(delay):
+            properties["headers"] = {**(properties.get("headers") or {}), "x-delay": delay_ms}
+            exchange = await self._delaying_exchange(exchange, routing_key)
         results = await self.publish_batch(
             routing_key,
             [body],
@@ -236,6 +243,16 @@ class AsyncClient:
             sequence=sequence,
         )
         return results[0]
+
+    async def _delaying_exchange(self, exchange: str, queue: str) -> str:
+        """Makes sure of a delayed exchange before the destination, which goes when that does."""
+        name = f"delayed.exchange.{exchange}" if exchange else f"delayed.queue.{queue}"
+        arguments = {"x-delayed-type": "fanout"}
+        await self.declare_exchange(
+            name, "x-delayed-message", auto_delete=True, arguments=arguments
+        )
+        await self.bind(name, exchange or queue, to_exchange=bool(exchange))
+        return name
 
     async def publish_json(
         self,

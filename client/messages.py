@@ -14,6 +14,7 @@ from msgspec import msgpack
 
 from keepwhile.actors.model.native import Consume, Properties, Run, Settle, Settlement
 
+_DELAY_SECONDS_MAX = 10 * 365 * 86400
 _RANGES_PER_SETTLE_MAX = 10_000
 _serials = count()
 _decode_properties = msgpack.Decoder(Properties).decode
@@ -52,6 +53,12 @@ class _ReceivedRun:
         self.settled = bytearray(self.open)
 
 
+def delay_in_ms(seconds: float) -> int:
+    if not 0 <= seconds <= _DELAY_SECONDS_MAX:
+        raise ValueError(f"a delay takes from 0 to {_DELAY_SECONDS_MAX} seconds, not {seconds}")
+    return round(seconds * 1000)
+
+
 class _Settleable:
     __slots__ = ("_end", "_first", "_held")
     _held: _ReceivedRun
@@ -76,19 +83,21 @@ class _Settleable:
         """
         return self._settle("ack", cumulative)
 
-    def nack(self) -> Settled:
-        """Puts it back, to be delivered again."""
-        return self._settle("nack", False)
+    def nack(self, *, delay: float | None = None) -> Settled:
+        """Puts it back, to be delivered again. `delay`, in seconds, overrides the queue's own."""
+        return self._settle("nack", False, None if delay is None else delay_in_ms(delay))
 
     def reject(self) -> Settled:
         """Dead-letters it, or drops it if its queue has no dead-letter exchange."""
         return self._settle("reject", False)
 
-    def _settle(self, outcome: Settlement, cumulative: bool) -> Settled:
+    def _settle(
+        self, outcome: Settlement, cumulative: bool, delay_ms: int | None = None
+    ) -> Settled:
         inbox = self._held.inbox
         if inbox is None:
             return cast(Settled, False)
-        found = inbox.settle(self._held, self._first, self._end, outcome, cumulative)
+        found = inbox.settle(self._held, self._first, self._end, outcome, cumulative, delay_ms)
         return _SETTLED[found] if inbox.awaitable else cast(Settled, found)
 
 
@@ -268,7 +277,13 @@ class Inbox:
                 self._taken = 0
 
     def settle(
-        self, held: _ReceivedRun, first: int, end: int, outcome: Settlement, cumulative: bool
+        self,
+        held: _ReceivedRun,
+        first: int,
+        end: int,
+        outcome: Settlement,
+        cumulative: bool,
+        delay_ms: int | None = None,
     ) -> bool:
         with self._lock:
             if held.serial < self._connected_at:
@@ -280,28 +295,40 @@ class Inbox:
                 first = 0
                 for earlier in list(takewhile(lambda e: e.serial < held.serial, self._unsettled)):
                     found |= self._mark(earlier, 0, len(earlier.settled), outcome)
-            found |= self._mark(held, first, end, outcome)
+            found |= self._mark(held, first, end, outcome, delay_ms)
         if found and was_idle:
             self._on_settled(self)
         return found
 
-    def _mark(self, held: _ReceivedRun, first: int, end: int, outcome: Settlement) -> bool:
+    def _mark(
+        self,
+        held: _ReceivedRun,
+        first: int,
+        end: int,
+        outcome: Settlement,
+        delay_ms: int | None = None,
+    ) -> bool:
         settled, position, was_open = held.settled, held.run.position, held.open
         while (first := settled.find(0, first, end)) >= 0:
             stop = settled.find(1, first, end)
             stop = end if stop < 0 else stop
             settled[first:stop] = b"\1" * (stop - first)
             held.open -= stop - first
-            self._note(position + first, position + stop, outcome)
+            self._note(position + first, position + stop, outcome, delay_ms)
             first = stop
         if not held.open:
             self._unsettled.pop(held, None)
         return held.open < was_open
 
-    def _note(self, first: int, end: int, outcome: Settlement) -> None:
+    def _note(self, first: int, end: int, outcome: Settlement, delay_ms: int | None) -> None:
         last = self._settles[-1] if self._settles else None
-        if last is None or last.outcome != outcome or len(last.ranges) >= _RANGES_PER_SETTLE_MAX:
-            self._settles.append(Settle(self.number, [(first, end)], outcome))
+        if (
+            last is None
+            or last.outcome != outcome
+            or last.delay_ms != delay_ms
+            or len(last.ranges) >= _RANGES_PER_SETTLE_MAX
+        ):
+            self._settles.append(Settle(self.number, [(first, end)], outcome, delay_ms))
         elif last.ranges[-1][1] == first:
             last.ranges[-1] = (last.ranges[-1][0], end)
         else:

@@ -2,6 +2,7 @@
 
 # Compiled by mypyc.
 
+import random
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
@@ -309,6 +310,13 @@ def may_go_downstream(
     return len(history) < hops_max
 
 
+class RandomMatcher(Matcher):
+    def match(self, route: bytes, headers: Headers) -> Iterable[int]:
+        headers()  # A route that read the headers is not cached, and this one must not be.
+        destinations = [binding.destination for binding in self._bindings.values()]
+        return (random.choice(destinations),) if destinations else ()
+
+
 def spread(data: bytes) -> int:
     """A 32-bit hash that is the same in every process. CRC alone keeps similar keys too close."""
     mixed = zlib.crc32(data) * 0x9E3779B1 & 0xFFFFFFFF
@@ -323,6 +331,8 @@ MATCHERS: dict[str, type[Matcher]] = {
     "headers": HeadersMatcher,
     "x-consistent-hash": HashMatcher,
     "x-modulus-hash": ModulusMatcher,
+    "x-random": RandomMatcher,
+    "x-local-random": RandomMatcher,  # Every queue is as near to a gateway as any other.
     "x-federation-upstream": FederationMatcher,
 }
 

@@ -308,6 +308,7 @@ class Settle(Request[None], tag="settle"):
     consumer: Number
     ranges: list[tuple[Number, Number]]
     outcome: Settlement = "ack"
+    delay_ms: Number | None = None  # After a nack.
 
 
 class Subscribe(Request[bool], tag="subscribe"):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from keepwhile.actors.model import patterns
+from keepwhile.actors.model import operator_policies, patterns
 from keepwhile.actors.model.nodes import Nodes
 from keepwhile.actors.model.records import DEFAULT_POLICY_PATH, Exchange, Parameter, Policy, Topic
 from keepwhile.actors.model.vocabulary import Code, Refused
@@ -37,6 +37,9 @@ class TopicPolicy(Struct, frozen=True, omit_defaults=True, rename="kebab", gc=Fa
     # With at-least-once, dead letters wait for a full queue instead of being refused by it.
     dead_letter_strategy: Literal["at-most-once", "at-least-once"] = "at-most-once"
     delivery_limit: Limit = FOREVER
+    delayed_retry_type: Literal["disabled", "all", "failed", "returned"] = "disabled"
+    delayed_retry_min: Duration | None = None
+    delayed_retry_max: Duration | None = None
     consumer_timeout: Duration | None = None
     max_priority: Annotated[int, Meta(ge=0, le=255)] = 0
     single_active_consumer: bool = False
@@ -206,6 +209,31 @@ def _overlay(values: dict[str, Any], layer: dict[str, Any], stream: bool) -> Non
         values["retention-bytes"] = layer.get("retention-bytes", values.pop("max-length-bytes"))
 
 
+_Ranked = dict[str, list[tuple[patterns.Pattern, Policy]]]
+
+
+def _ranked(policies: list[Policy]) -> _Ranked:
+    """By vhost, strongest first."""
+    ranked: _Ranked = {}
+    for policy in sorted(policies, key=lambda policy: (-policy.priority, policy.name)):
+        ranked.setdefault(policy.vhost, []).append((patterns.stored(policy.pattern), policy))
+    return ranked
+
+
+def _first_match(ranked: _Ranked, record: Topic | Exchange) -> Policy | None:
+    kind = record.type if isinstance(record, Topic) else "exchange"
+    for pattern, policy in ranked.get(record.vhost, ()):
+        if kind in APPLY_TO[policy.apply_to] and pattern.matches(record.name):
+            return policy
+    return None
+
+
+def _impose(values: dict[str, Any], imposed: dict[str, Any], stream: bool) -> dict[str, Any]:
+    if stream:
+        imposed = {"retention-bytes": imposed.get("max-length-bytes")}
+    return operator_policies.tightened(values, imposed)
+
+
 class Policies:
     """Works out effective policies. Call `refresh` after a policy or the defaults changed."""
 
@@ -218,21 +246,24 @@ class Policies:
         live = self._nodes.at(Parameter, *DEFAULT_POLICY_PATH)
         self._live_defaults: dict[str, Any] = live.value if live else {}
         self.defaults: dict[str, Any] = self._configured_defaults | self._live_defaults
-        self._by_vhost: dict[str, list[tuple[patterns.Pattern, Policy]]] = {}
-        policies = [policy for _, policy in self._nodes.all(Policy)]
-        for policy in sorted(policies, key=lambda policy: (-policy.priority, policy.name)):
-            pattern = patterns.stored(policy.pattern)
-            self._by_vhost.setdefault(policy.vhost, []).append((pattern, policy))
+        self._by_vhost = _ranked([policy for _, policy in self._nodes.all(Policy)])
+        self._imposed_by_vhost = _ranked(
+            [
+                operator_policies.as_policy(each)
+                for _, each in self._nodes.all(Parameter)
+                if each.component == operator_policies.COMPONENT
+            ]
+        )
         # Topics mostly have equal policies, and 100,000 of them should share one object.
         self._shared: dict[str, TopicPolicy] = {}
 
     def matching(self, record: Topic | Exchange) -> Policy | None:
         """The one pattern policy that applies."""
-        kind = record.type if isinstance(record, Topic) else "exchange"
-        for pattern, policy in self._by_vhost.get(record.vhost, ()):
-            if kind in APPLY_TO[policy.apply_to] and pattern.matches(record.name):
-                return policy
-        return None
+        return _first_match(self._by_vhost, record)
+
+    def imposed(self, topic: Topic) -> Policy | None:
+        """The one operator policy that applies."""
+        return _first_match(self._imposed_by_vhost, topic) if self._imposed_by_vhost else None
 
     def alternate_exchange(self, exchange: Exchange) -> str | None:
         name = exchange.arguments.get("alternate-exchange")
@@ -241,16 +272,17 @@ class Policies:
         return name if isinstance(name, str) else None
 
     def of(self, topic: Topic) -> TopicPolicy:
-        matched = self.matching(topic)
-        key = f"{topic.type}{topic.arguments}{topic.policy}{matched and matched.definition}"
+        matched, imposed = self.matching(topic), self.imposed(topic)
+        layers = (matched.definition if matched else {}, imposed.definition if imposed else {})
+        key = f"{topic.type}{topic.arguments}{topic.policy}{layers}"
         policy = self._shared.get(key)
         if policy is None:
             if len(self._shared) > 10_000:
                 self._shared.clear()
-            policy = self._shared[key] = self._merge(topic, matched.definition if matched else {})
+            policy = self._shared[key] = self._merge(topic, *layers)
         return policy
 
-    def _merge(self, topic: Topic, matched: dict[str, Any]) -> TopicPolicy:
+    def _merge(self, topic: Topic, matched: dict[str, Any], imposed: dict[str, Any]) -> TopicPolicy:
         stream = topic.type == "stream"
         values: dict[str, Any] = {}
         for layer in (self._configured_defaults, self._live_defaults, matched):
@@ -264,6 +296,7 @@ class Policies:
                 arguments[key] = min(arguments[key], matched[key])
         _overlay(values, arguments, stream)
         _overlay(values, topic.policy, stream)
+        values = _impose(values, imposed, stream)
         values["max-priority"] = _highest_priority(topic.type, arguments)
         if stream:
             if values.get("retention-ms") is None:

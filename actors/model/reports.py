@@ -46,6 +46,7 @@ class TopicRow(Struct, gc=False):
     idle_since_ms: int
     counts: Counts
     unacknowledged_bytes: int = 0
+    stored_bytes: int = 0  # Of all the bodies that its log holds.
 
 
 class SubscriptionStats(Struct):

@@ -13,6 +13,8 @@ REPLICATOR_PREFIX = "replicator:"
 MQTT_SESSION_PREFIX, MQTT_SHARED_PREFIX = "mqtt-session-", "mqtt-shared-"
 # Why a connection's node was removed when another connection took its claim.
 TAKEN_OVER = "another connection took its session over"
+# With this annotation a consumer says when, in ms since 1970, a message that it returns is due.
+DELIVERY_TIME = "x-opt-delivery-time"
 
 # A position is (lane << LANE_SHIFT) + offset, and a lane is a priority.
 LANE_SHIFT = 54

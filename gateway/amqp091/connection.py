@@ -28,6 +28,8 @@ from keepwhile.gateway.amqp091.wire import (
 from keepwhile.gateway.amqp10.connection import Amqp10Connection
 from keepwhile.gateway.core.engine import Engine
 from keepwhile.gateway.core.front import Front
+from keepwhile.gateway.core.seats import Seat
+from keepwhile.gateway.core.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,7 @@ class Amqp091Connection(Engine):
         self._parser = Parser(front.settings.message_bytes_max)
         self._writer = Writer(self.output, 0)
         self._handshake = Handshake(front, self._writer)
+        self._channel_seats: dict[int, Seat] = {}
         self._channels: dict[int, Channel] = {}  # One that we close stays until its close-ok.
         self._greeted = False
         self._failed_method_id = 0
@@ -94,6 +97,8 @@ class Amqp091Connection(Engine):
         for channel in self._channels.values():
             channel.writer.closed = True
         self._channels = {}
+        for seat in self._channel_seats.values():
+            self.front.seats.release(seat)
 
     def describe(self) -> dict[str, Any]:
         handshake, channels = self._handshake, self._channels.items()
@@ -219,6 +224,7 @@ class Amqp091Connection(Engine):
 
     def _forget_channel(self, number: int) -> None:
         if (channel := self._channels.pop(number, None)) is not None:
+            self.front.seats.release(self._channel_seats.pop(number))
             channel.release()
             channel.publishing.close()
 
@@ -244,10 +250,22 @@ class Amqp091Connection(Engine):
             text = f"more channels than the negotiated channel_max ({handshake.channel_max})"
             raise Violation(Reply.NOT_ALLOWED, text)
         else:
-            writer = Writer(self.output, number, handshake.frame_max)
-            notifies_cancel = handshake.client_can("consumer_cancel_notify")
-            self._channels[number] = Channel(self.session, writer, notifies_cancel)
-            writer.send(methods.CHANNEL_OPEN_OK, b"")
+            session = self.session
+            seat = self._channel_seats[number] = Seat(session.user, session.vhost, channel=True)
+            if self.front.seats.take_at_once(seat):
+                self._open_channel(session, number)
+            else:
+                self.run(self._open_limited_channel(session, number, seat))
+
+    async def _open_limited_channel(self, session: Session, number: int, seat: Seat) -> None:
+        await self.front.seats.take(seat)
+        self._open_channel(session, number)
+
+    def _open_channel(self, session: Session, number: int) -> None:
+        writer = Writer(self.output, number, self._handshake.frame_max)
+        notifies_cancel = self._handshake.client_can("consumer_cancel_notify")
+        self._channels[number] = Channel(session, writer, notifies_cancel)
+        writer.send(methods.CHANNEL_OPEN_OK, b"")
 
     def _on_connection_method(self, method: Method, arguments: list[Any]) -> None:
         if method is methods.CONNECTION_CLOSE:
@@ -272,8 +290,11 @@ class Amqp091Connection(Engine):
             self._parser.frame_max = handshake.frame_max
             self.set_heartbeats(handshake.heartbeat_seconds / 2, handshake.heartbeat_seconds * 2)
         else:
-            self.open_session(handshake.user, arguments[0])
-            self._writer.send(methods.CONNECTION_OPEN_OK, "")
+            self.run(self._open(self.open_session(handshake.user, arguments[0])))
+
+    async def _open(self, session: Session) -> None:
+        await self.take_seat(session)
+        self._writer.send(methods.CONNECTION_OPEN_OK, "")
 
     async def _close_politely(self) -> None:
         if self.session is not None:

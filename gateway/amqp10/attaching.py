@@ -16,6 +16,7 @@ from keepwhile.gateway.amqp10.composites import (
 )
 from keepwhile.gateway.amqp10.consuming import ConsumerLink
 from keepwhile.gateway.amqp10.errors import error_of
+from keepwhile.gateway.amqp10.filters import SourceFilters
 from keepwhile.gateway.amqp10.link import Channel, Link
 from keepwhile.gateway.amqp10.management import ReplyLink, RequestLink
 from keepwhile.gateway.amqp10.publishing import PublisherLink
@@ -28,23 +29,6 @@ _MANAGEMENT = "/management"
 _VOLATILE = "rabbitmq:volatile-queue"
 _DYNAMIC_CAPABILITIES = (_VOLATILE, "temporary-queue")
 _DELETE_ON_CLOSE = (0x2B, "amqp:delete-on-close:list")
-_OFFSET_FILTER = "rabbitmq:stream-offset-spec"
-_UNSUPPORTED_FILTERS: dict[Any, str] = {
-    descriptor: name
-    for name, code in {
-        "rabbitmq:stream-filter": None,
-        "rabbitmq:stream-match-unfiltered": None,
-        "amqp:sql-filter": 0x120,
-        "amqp:properties-filter": 0x173,
-        "amqp:application-properties-filter": 0x174,
-        "apache.org:legacy-amqp-direct-binding:string": 0x468C_0000_0000,
-        "apache.org:legacy-amqp-topic-binding:string": 0x468C_0000_0001,
-        "apache.org:legacy-amqp-headers-binding:map": 0x468C_0000_0002,
-        "apache.org:no-local-filter:list": 0x468C_0000_0003,
-        "apache.org:selector-filter:string": 0x468C_0000_0004,
-    }.items()
-    for descriptor in (name, code or name)
-}
 _OUTCOMES = symbols(
     *(f"amqp:{name}:list" for name in ("accepted", "rejected", "released", "modified"))
 )
@@ -119,7 +103,8 @@ async def _attach_source(
     if source.address == _MANAGEMENT:
         answer = _paired(answer)._replace(source=Source(source.address), snd_settle_mode=SETTLED)
         return ReplyLink(channel, attach, pairs), answer
-    arguments, filters = _consumer_arguments(attach, source)
+    filters = SourceFilters(source.filter or {}, session.now_ms)
+    arguments = _consumer_arguments(attach) | filters.arguments
     if source.dynamic:
         source = source._replace(address=await _dynamic_node(stand_in, source))
     if not source.address:
@@ -131,12 +116,17 @@ async def _attach_source(
     if source.distribution_mode == "copy" != mode:
         consumer.close()
         raise Refused(Code.NOT_IMPLEMENTED, f"queue '{queue}' is no stream, and cannot be browsed")
+    try:
+        consumer.add_filters(filters.expressions)
+    except Refused:
+        consumer.close()
+        raise
     ours = Source(
         source.address,
         source.durable,
         dynamic=source.dynamic,
         distribution_mode=mode,
-        filter=filters or None,
+        filter=filters.in_force or None,
         default_outcome=link.default_outcome,
         outcomes=_OUTCOMES,
     )
@@ -189,20 +179,9 @@ async def _source_queue(link: Link, address: addresses.Address, source: Source) 
     return queue
 
 
-def _consumer_arguments(attach: Attach, source: Source) -> tuple[dict[str, Any], dict[Any, Any]]:
-    """Also returns the filters in force. A filter that is unknown is not among them."""
+def _consumer_arguments(attach: Attach) -> dict[str, Any]:
     properties: dict[str, Any] = plain(attach.properties or {})
     arguments = {key: value for key, value in properties.items() if key.startswith("x-")}
     if "rabbitmq:priority" in properties:
         arguments["x-priority"] = properties["rabbitmq:priority"]
-    in_force = {}
-    for key, given in (source.filter or {}).items():
-        descriptor = given.descriptor if isinstance(given, Described) else None
-        names = [name for name in (descriptor, key) if isinstance(name, str | int)]
-        for name in names:
-            if name in _UNSUPPORTED_FILTERS and given is not None:
-                text = f"filter '{_UNSUPPORTED_FILTERS[name]}' is not supported"
-                raise Refused(Code.NOT_IMPLEMENTED, text)
-        if _OFFSET_FILTER in names:
-            arguments["x-stream-offset"], in_force[key] = plain(given), given
-    return arguments, in_force
+    return arguments

@@ -146,7 +146,7 @@ class Amqp10Connection(Engine):
         elif self._stage is _Stage.SASL_RESPONSE and isinstance(performative, amqp.SaslResponse):
             return self._log_in(performative.response)
         elif self._stage is _Stage.OPEN and isinstance(performative, amqp.Open):
-            self._on_open(performative)
+            return self._on_open(performative)
         else:
             raise self._unexpected(performative)
         return None
@@ -156,7 +156,7 @@ class Amqp10Connection(Engine):
         self._send(amqp.SaslOutcome(_SASL_OK), wire.SASL_FRAME)
         self._stage = _Stage.SECOND_HEADER
 
-    def _on_open(self, remote: amqp.Open) -> None:
+    async def _on_open(self, remote: amqp.Open) -> None:
         self._remote = remote
         if remote.max_frame_size < FRAME_BYTES_MIN:
             raise Refused(Code.INVALID, f"max-frame-size must be {FRAME_BYTES_MIN} or more")
@@ -164,11 +164,12 @@ class Amqp10Connection(Engine):
             raise Refused(Code.INVALID, f"idle-time-out must be {IDLE_TIME_OUT_MS_MIN} ms or more")
         self._frame_max = min(remote.max_frame_size, FRAME_BYTES_MAX)
         hostname = remote.hostname or ""
-        self.open_session(self._user, hostname[6:] if hostname.startswith("vhost:") else "/")
+        vhost = hostname[6:] if hostname.startswith("vhost:") else "/"
+        await self.take_seat(self.open_session(self._user, vhost))
         self.set_heartbeats(remote.idle_time_out / 2000, self.front.settings.heartbeat_seconds)
-        self._send_open()
+        self._send_open(failed=False)
 
-    def _send_open(self) -> None:
+    def _send_open(self, failed: bool) -> None:
         settings = self.front.settings
         properties: dict[str, Any] = {
             **product_and_version(settings),
@@ -176,7 +177,7 @@ class Amqp10Connection(Engine):
             "cluster_name": settings.cluster_name,
             "node": self.front.node_name,
         }
-        if self.session is None:
+        if failed:
             # Qpid JMS then waits for the close, and reports its error as that of the connect.
             properties["amqp:connection-establishment-failed"] = True
         ours = amqp.Open(
@@ -241,7 +242,7 @@ class Amqp10Connection(Engine):
         # RabbitMQ's clients answer any `close` by reconnecting, so a refused vhost gets none.
         elif self._stage is _Stage.ANYTHING or error.code is not Code.NO_VHOST:
             if self._stage is _Stage.OPEN:
-                self._send_open()
+                self._send_open(failed=True)
             why = closing_error(error, self.peer.tls, self._remote.hostname)
             self._send(amqp.Close(fitted(why, self._frame_max)))
 

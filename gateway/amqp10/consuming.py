@@ -4,11 +4,12 @@
 
 from collections import deque
 from collections.abc import Awaitable
+from datetime import datetime
 from typing import Any, final
 
 from mypy_extensions import i64
 
-from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
+from keepwhile.actors.model.vocabulary import DELIVERY_TIME, Code, Outcome, Refused
 from keepwhile.gateway.amqp10 import wire
 from keepwhile.gateway.amqp10.codec import UINT_MAX
 from keepwhile.gateway.amqp10.composites import (
@@ -228,4 +229,6 @@ def settle(consumer: Consumer, first: int, end: int, state: Any) -> None:
             outcome = Outcome.REQUEUE  # Only this counts as a failure (section 3.4.5).
         given = plain(state.message_annotations or {})
         annotations = {key: value for key, value in given.items() if key.startswith("x-")}
+        if isinstance(due := annotations.get(DELIVERY_TIME), datetime):
+            annotations[DELIVERY_TIME] = int(due.timestamp() * 1000)
     consumer.settle(first, end, outcome, annotations or None)

@@ -25,6 +25,7 @@ from keepwhile.actors.model.vocabulary import Code, Outcome, Refused
 from keepwhile.gateway.core.account import Account
 from keepwhile.gateway.core.delivery import Delivery
 from keepwhile.gateway.core.delivery_times import DeliveryTimes
+from keepwhile.gateway.core.filters import Filter, by_value, sift
 from keepwhile.gateway.core.memory import OutputBudget
 from keepwhile.gateway.core.settlements import ACK, Settlements, checked_annotations
 from keepwhile.gateway.core.turns import TICK_MS, Timer, Turns
@@ -136,6 +137,8 @@ class Consumer:
         self.on_activity: Callable[[bool], None] | None = None
         # What has arrived and must wait: for `start`, or for the gateway's output budget.
         self.early: list[Delivery] | None = []
+        self._filters: list[Filter] | None = None
+        self._filtered_out = 0
         self._table = table
         self._is_getter = sink is None
         self._started = False
@@ -160,7 +163,17 @@ class Consumer:
 
     # Starting.
 
+    def add_filters(self, filters: list[Filter]) -> None:
+        """Call it before `start`. What a filter leaves out is acknowledged unseen."""
+        if not filters:
+            return
+        if self.reader.subscription is not None:
+            text = "filters need a stream or a log that is read without a subscription"
+            raise Refused(Code.NOT_IMPLEMENTED, f"queue '{self.queue.name}': {text}")
+        self._filters = (self._filters or []) + filters
+
     async def attach(self, credit: int | None = None) -> None:
+        self.add_filters(by_value(self.arguments))
         if credit is not None:
             self._total = credit
         attach = Attach(self.reader, self._first_flow())
@@ -237,12 +250,29 @@ class Consumer:
             self.early = [delivery]
             self._table.over_budget[self] = None
         else:
-            self.sink.on_delivery(self, delivery)
+            if self._filters is None:
+                self.sink.on_delivery(self, delivery)
+            else:
+                self._hand_over_wanted(delivery, self._filters)
             if self.auto_ack:
                 self.settle(first, end)
             else:
                 self._start_timeout(first, end)
             self.grant_bytes()
+
+    def _hand_over_wanted(self, delivery: Delivery, filters: list[Filter]) -> None:
+        left_out = 0
+        for first, end, part in sift(delivery, filters):
+            if part is None:
+                left_out += end - first
+                self.settle(first, end)
+            elif self.sink is not None:
+                self.sink.on_delivery(self, part)
+        if left_out and self._total != UNLIMITED:
+            # They took credit that the client gave for messages that it wants.
+            self._filtered_out += left_out
+            self._total += left_out
+            self.send_flow()
 
     def settle(
         self,
@@ -317,12 +347,15 @@ class Consumer:
         """Takes what is ready, up to the credit, and gives up the rest. Returns what remains."""
         if not self.attached:
             return 0
-        flow = self._flow(0)
-        flow.drain, flow.topic = True, self.reader.topic
-        total = self._total
-        remaining = await self._link.ask(flow)
-        if self._total == total:
+        credited, remaining, filtered_out = self._total - self._filtered_out, 1, -1
+        while remaining and self.attached and filtered_out != self._filtered_out:
+            flow, filtered_out = self._flow(0), self._filtered_out
+            flow.drain, flow.topic = True, self.reader.topic
+            remaining = await self._link.ask(flow)
+        if self._total - self._filtered_out == credited:
             self._total = self.received
+            if self._filters is not None:
+                self.send_flow()
         return remaining
 
     def stall(self, stalled: bool) -> None:

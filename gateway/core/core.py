@@ -18,6 +18,7 @@ from keepwhile.actors.link.link import Dial, Identity, Link
 from keepwhile.actors.model import records
 from keepwhile.actors.model.reports import TopicRow
 from keepwhile.actors.model.vocabulary import Code, Refused
+from keepwhile.gateway.core import meters, seats
 from keepwhile.gateway.core.access import Logins
 from keepwhile.gateway.core.alarms import Alarms
 from keepwhile.gateway.core.dispatch import Dispatch
@@ -62,6 +63,8 @@ class Core:
         self.front = Front(services, self.logins, self.sessions)
         self.all_alarms = Alarms(services.pressure, services.appends, self.stores)
         self._dispatch = Dispatch(services.consumers, self.replica, services.tracer)
+        self.methods[seats.METHOD] = services.seats.answer
+        self.methods[meters.METHOD] = services.meters.hear
         self._timer = Timer(services.turns, self._tick)
         self._timer.start(TICK_MS)
 
@@ -155,6 +158,7 @@ class Core:
                 self._dispatch.topic_removed(removal.node.id)
         if changes.policies:
             self.services.tracer.follow_tree()
+            self.services.meters.refresh()
         if changes.users:
             self.sessions.recheck_rights(changes.users)
 

@@ -14,6 +14,7 @@ from keepwhile.gateway.core.access import Peer
 from keepwhile.gateway.core.account import as_refusal
 from keepwhile.gateway.core.front import Front
 from keepwhile.gateway.core.output import Output
+from keepwhile.gateway.core.seats import Seat
 from keepwhile.gateway.core.session import Session
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Engine:
         self.timers_changed = False
         self.delayed_close: tuple[Refused, int] | None = None
         self.successor: Engine | None = None
+        self._seat: Seat | None = None
         self._task: asyncio.Task[None] | None = None
 
     # What a protocol provides.
@@ -99,6 +101,11 @@ class Engine:
         """Ends the login deadline, and the cap on bytes before it."""
         self.session = self.front.open_session(self, user, vhost, client_id)
         return self.session
+
+    async def take_seat(self, session: Session) -> None:
+        """Raises if its vhost or user has too many connections. Await it before the greeting."""
+        self._seat = Seat(session.user, session.vhost)
+        await self.front.seats.take(self._seat)
 
     def set_heartbeats(self, send_seconds: float, silence_seconds: float) -> None:
         """Beats after `send_seconds` of our silence, and closes after `silence_seconds` of theirs.
@@ -170,6 +177,8 @@ class Engine:
             self.on_closed()
         finally:
             self.output.close()
+            if self._seat is not None:
+                self.front.seats.release(self._seat)
             if self.session is not None:
                 self.session.close()
 

@@ -18,6 +18,7 @@ class Front:
         self.settings = services.settings
         self.node_name = services.stores.identity.name
         self.logins = logins
+        self.seats = services.seats
         self._replica = services.replica
         self._loop = services.turns.loop
         self._sessions = sessions

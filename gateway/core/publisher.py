@@ -9,6 +9,7 @@ from keepwhile.actors.model.messages import Facts, Messages, decoder
 from keepwhile.actors.model.routing import Targets
 from keepwhile.actors.model.vocabulary import Refused
 from keepwhile.gateway.core.appends import Appends
+from keepwhile.gateway.core.meters import Meters
 from keepwhile.gateway.core.notes import Notes
 from keepwhile.gateway.core.outcomes import Failed
 from keepwhile.gateway.core.receipts import UNROUTABLE, Receipt, Receipts
@@ -30,6 +31,7 @@ class Publisher:
         notes: Notes,
         tracer: Tracer,
         receipts: Receipts,
+        meters: Meters,
         stop_at_error: bool,
     ) -> None:
         self._routes = routes
@@ -38,10 +40,18 @@ class Publisher:
         self._tracer = tracer
         self._receipts = receipts
         self._stop_at_error = stop_at_error
+        self._meters = meters
+        self._metered = meters.by_vhost
+        self._overdraws = False
 
     @property
     def idle(self) -> bool:
         return self._receipts.oldest is None
+
+    def reserve(self) -> None:
+        """Raises if its vhost is at a limit now. Otherwise no limit refuses what it publishes."""
+        self._meters.check(self._routes.vhost)
+        self._overdraws = True
 
     def close(self) -> None:
         """No more receipts are wanted. What was published still goes to its queues."""
@@ -56,7 +66,7 @@ class Publisher:
         receipt = self._new_receipt(messages, token)
         if self._routes.tracing:
             self._tracer.publishing(self._receipts.account, self._routes, messages)
-        error = self._route(receipt)
+        error = self._route_metered(receipt) if self._metered else self._route(receipt)
         if len(receipt.problems):
             self._notes.failed(self._receipts.account, messages, receipt.problems)
         if error is not None:
@@ -75,6 +85,22 @@ class Publisher:
         if receipt.facts is not None:
             check_sendable(receipt.facts, _read_facts)
         return receipt
+
+    def _route_metered(self, receipt: Receipt) -> Refused | None:
+        """Routes as many as the vhost's limits allow, and refuses the rest."""
+        vhost, count = self._routes.vhost, receipt.count
+        allowed = receipt.count = self._meters.admit(vhost, count, self._overdraws)
+        error = self._route(receipt)
+        if allowed == count or error is not None:
+            return error
+        error = self._metered[vhost].refusal()
+        if self._stop_at_error:
+            receipt.messages = receipt.messages.slice(0, allowed)
+            return error
+        receipt.count, failed = count, Failed(error)
+        for index in range(allowed, count):
+            receipt.set_problem(index, failed)
+        return None
 
     def _route(self, receipt: Receipt) -> Refused | None:
         """Sends each span of consecutive messages that have the same targets."""

@@ -43,9 +43,6 @@ def make_reader(
     exclusive: bool,
 ) -> Reader:
     arguments = storable(given)
-    for name in ("x-stream-filter", "x-stream-match-unfiltered"):
-        if name in arguments:
-            raise Refused(Code.NOT_IMPLEMENTED, f"consumer argument '{name}' is not supported")
     offset = given.get("x-stream-offset")
     compacted = bool(argument(arguments, "x-read-compacted", bool))
     subscription = argument(arguments, "x-subscription", str)

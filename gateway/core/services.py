@@ -12,8 +12,10 @@ from keepwhile.gateway.core.consumer import ConsumerTable
 from keepwhile.gateway.core.departures import Departures
 from keepwhile.gateway.core.lease import Lease
 from keepwhile.gateway.core.memory import OutputBudget
+from keepwhile.gateway.core.meters import Meters
 from keepwhile.gateway.core.notes import Notes
 from keepwhile.gateway.core.replica import Replica
+from keepwhile.gateway.core.seats import Seats
 from keepwhile.gateway.core.settlements import Settlements
 from keepwhile.gateway.core.tracer import Tracer
 from keepwhile.gateway.core.turns import Turns
@@ -37,6 +39,8 @@ class Services:
         self.settlements = Settlements(stores, self.appends)
         self.consumers = ConsumerTable(stores, self.settlements, self.turns, self.budget)
         self.departures = Departures(stores)
+        self.seats = Seats(replica, stores)
+        self.meters = Meters(replica, stores, self.turns)
         self.claims: dict[Path, Account] = {}  # Who, on this gateway, holds each name.
         self._last_number = 0
 

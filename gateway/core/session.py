@@ -197,7 +197,13 @@ class Session(Account):
         self._receipts.add(receipts)
         services = self._services
         return Publisher(
-            self.routes, services.appends, services.notes, services.tracer, receipts, stop_at_error
+            self.routes,
+            services.appends,
+            services.notes,
+            services.tracer,
+            receipts,
+            services.meters,
+            stop_at_error,
         )
 
     async def publish(self, messages: Messages) -> Receipt:

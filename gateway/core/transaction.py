@@ -63,6 +63,8 @@ class Transaction:
 
         # Nothing is awaited in between, so that all of it leaves in one frame.
         publisher = self._session.publisher(on_receipt)
+        if publishes:
+            publisher.reserve()
         for messages, token in publishes:
             publisher.publish(messages, token)
         for (consumer, first, end), outcome in settlements:

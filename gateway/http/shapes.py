@@ -1,6 +1,7 @@
 """Records in the shapes that RabbitMQ's API and its definitions files share."""
 
 from keepwhile.actors.model import records
+from keepwhile.actors.model.nodes import Nodes
 from keepwhile.gateway.core.replica import Replica
 from keepwhile.gateway.http.table import Json
 
@@ -72,6 +73,6 @@ def default_policy(definition: Json) -> records.Parameter:
     return records.Parameter(vhost, component, name, definition)
 
 
-def parameters(replica: Replica, component: str) -> list[records.Parameter]:
+def parameters(replica: Nodes, component: str) -> list[records.Parameter]:
     found = (each for _, each in replica.all(records.Parameter) if each.component == component)
     return sorted(found, key=lambda each: each.name)

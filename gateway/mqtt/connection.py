@@ -155,6 +155,7 @@ class MqttConnection(Engine):
             connect.client_id = "auto" + secrets.token_hex(9)
             announced.insert(0, {p.ASSIGNED_CLIENT_ID: connect.client_id})
         session = self.open_session(user, vhost, connect.client_id)
+        await self.take_seat(session)
         mqtt = self._mqtt = MqttSession(session, connect, self.output, self._replies)
         resumed = await mqtt.open(connect, nameless=assigned and connect.version != V5)
         self.write(self._replies.accept(resumed, announced))

@@ -23,9 +23,7 @@ from keepwhile.gateway.stomp.wire import Frame, in_version, text_of, write_heade
 
 _STOMP: Final = Encoding.STOMP
 _ACK_MODES: Final = ("auto", "client", "client-individual")
-_TEXT_ARGUMENTS: Final = (
-    b"x-subscription x-subscription-type x-stream-filter x-stream-match-unfiltered".split()
-)
+_TEXT_ARGUMENTS: Final = b"x-subscription x-subscription-type".split()
 _PREFETCH_MAX: Final = (1 << 31) - 1
 _SECONDS_MAX: Final = 253_402_300_799  # This is the end of the year 9999.
 _COPIED_BODY_BYTES_MAX: Final = 16 * 1024
@@ -224,7 +222,9 @@ def _consumer_arguments(frame: Frame) -> dict[str, Any]:
     for name in frame.headers:
         if name in _TEXT_ARGUMENTS:
             arguments[name.decode()] = frame.text(name)
-        elif name == b"x-read-compacted":
+        elif name == b"x-stream-filter":
+            arguments[name.decode()] = frame.text(name).split(",")
+        elif name in (b"x-read-compacted", b"x-stream-match-unfiltered"):
             arguments[name.decode()] = frame.flag(name)
         elif name == b"x-consumer-timeout":
             arguments[name.decode()] = frame.number(name)

@@ -4,7 +4,8 @@
 
 from keepwhile.actors.model import native
 from keepwhile.actors.model.messages import Messages, split_route
-from keepwhile.actors.model.vocabulary import Code, Encoding, Outcome, Refused
+from keepwhile.actors.model.policy import TTL_MS_MAX
+from keepwhile.actors.model.vocabulary import DELIVERY_TIME, Code, Encoding, Outcome, Refused
 from keepwhile.gateway.core import encodings
 from keepwhile.gateway.core.consumer import Consumer
 from keepwhile.gateway.core.delivery import Delivery
@@ -139,8 +140,11 @@ class Consuming:
     def settle(self, request: native.Settle) -> None:
         if consumer := self._find(request.consumer):
             outcome = _OUTCOMES[request.outcome]
+            due: dict[str, int] | None = None
+            if request.delay_ms is not None and outcome is Outcome.REQUEUE:
+                due = {DELIVERY_TIME: self._session.now_ms() + min(request.delay_ms, TTL_MS_MAX)}
             for first, end in request.ranges:
-                consumer.settle(first, end, outcome)
+                consumer.settle(first, end, outcome, due)
             if consumer.sink is None and not consumer.held:
                 consumer.close()
 

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from keepwhile.actors.link.frames import Deliver
 from keepwhile.actors.model.ranges import Range
-from keepwhile.actors.model.vocabulary import REPLICATOR_PREFIX, Outcome
+from keepwhile.actors.model.vocabulary import DELIVERY_TIME, REPLICATOR_PREFIX, Outcome
 from keepwhile.store.topic import tracing
 from keepwhile.store.topic.consumer import Consumer
 from keepwhile.store.topic.cursor import Cursor
@@ -15,6 +15,7 @@ from keepwhile.store.topic.deadlines import Deadlines
 from keepwhile.store.topic.discards import discard
 from keepwhile.store.topic.entries import Entry
 from keepwhile.store.topic.info import TopicInfo
+from keepwhile.store.topic.retries import Retries, asked_ms, back_off_ms
 from keepwhile.store.work import Work
 
 # One step acknowledges this many ranges, or gives any other outcome to this many messages.
@@ -33,7 +34,7 @@ class _Settlement:
 class Backlog:
     """All that a cursor has not acknowledged: what is ready, and what is held.
 
-    Held messages are with a consumer, or belong to a long settlement that is under way.
+    Held messages are with a consumer, wait for a retry, or are part of a long settlement.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Backlog:
         self.held_count = 0
         self.held_bytes = 0
         self.used_ms = info.turn.now_ms
+        self.retries: Retries | None = None
         self._settlements: deque[_Settlement] | None = None
 
     @property
@@ -192,6 +194,9 @@ class Backlog:
     ) -> None:
         cursor = self.cursor
         cursor.give_back(first, end)
+        delay_ms = asked_ms(annotations, self.info.turn.now_ms) if annotations else None
+        if annotations and delay_ms is not None:
+            annotations = {key: each for key, each in annotations.items() if key != DELIVERY_TIME}
         if annotations:
             cursor.annotate(first, end, annotations)
         if outcome is Outcome.UNSEEN:
@@ -207,6 +212,36 @@ class Backlog:
                     if limit < cursor.count_return(position) and limit >= 0:
                         self.discard_ready(entry, position, position + 1, "delivery_limit")
         self.deadlines.note_returned(cursor, first, end)
+        may_wait = delay_ms is not None or self.info.policy.delayed_retry_type != "disabled"
+        if may_wait and outcome in (Outcome.REQUEUE, Outcome.RELEASE) and not self.replicates:
+            self._delay(first, end, outcome, delay_ms)
+
+    def _delay(self, first: int, end: int, outcome: Outcome, asked: int | None) -> None:
+        cursor, info = self.cursor, self.info
+        for position in range(first, end):
+            failures = cursor.returns.get(position, 0)
+            delay_ms = back_off_ms(info.policy, outcome, failures) if asked is None else asked
+            if delay_ms and cursor.take_what_is_ready(position, position + 1):
+                if self.retries is None:
+                    self.retries = Retries(info.turn, info.id)
+                self.retries.add(delay_ms, position, position + 1)
+                self.held_count += 1
+                self.held_bytes += cursor.measure(position, position + 1)[1]
+
+    def end_delays(self, early: bool = False) -> None:
+        """Makes ready the retries that are due or, if `early`, all of them."""
+        retries, cursor = self.retries, self.cursor
+        if retries is None:
+            return
+        for first, end in retries.take_all() if early else retries.take_due(_SETTLED_PER_STEP):
+            self.held_count -= end - first
+            size = cursor.measure(first, end)[1]
+            self.held_bytes = self.held_bytes - size if self.held_count else 0
+            cursor.give_back(first, end)
+            self.deadlines.note_returned(cursor, first, end)
+            self.info.changed()
+        if not retries:
+            self.retries = None
 
     def discard_ready(self, entry: Entry, first: int, end: int, reason: str) -> int:
         if self.replicates:

@@ -72,6 +72,8 @@ def locate(data: TopicData, position: int) -> list[Location]:
 def skip(subscription: Subscription, count: int, why: str) -> int:
     """Acknowledges ready messages unread, from the head, and returns how many."""
     cursor, info = subscription.cursor, subscription.info
+    if count == UNLIMITED:
+        subscription.end_delays(early=True)
     sample = cursor.head()
     before = cursor.ready
     if count == UNLIMITED or count >= before:
@@ -93,6 +95,7 @@ def seek(data: TopicData, subscription: Subscription, to: Start) -> None:
     """Consumers stay attached. Settling what they were sent before has no effect."""
     info, cursor = data.info, subscription.cursor
     subscription.finish_settling()
+    subscription.end_delays(early=True)
     data.release_acknowledged()
     for consumer in subscription.members:
         subscription.settle(consumer, [0, ENDLESS], Outcome.LINK_LOST)

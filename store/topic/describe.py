@@ -70,6 +70,7 @@ def row(topic: Topic, store_name: str) -> TopicRow:
         max(info.used_ms, info.published_ms),
         info.tally.counts(),
         held_bytes(topic),
+        stored_bytes=0 if topic.data is None else topic.data.log.size,
     )
 
 

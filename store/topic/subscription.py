@@ -171,6 +171,8 @@ class Subscription(Backlog):
 
     def dispatch(self, fresh: Entry | None = None) -> None:
         """`fresh` has only just arrived, so even a TTL of 0 lets it through."""
+        if self.retries is not None:
+            self.end_delays()
         if not self.cursor.ready or not self.with_credit or self.settling:
             return
         try:

@@ -4,7 +4,7 @@
 
 from typing import Final
 
-from keepwhile.actors.model import records
+from keepwhile.actors.model import limits, records
 from keepwhile.actors.model.flags import KEEP_WHILE_BINDINGS
 from keepwhile.actors.model.records import Binding, Exchange, Record, Topic
 from keepwhile.actors.model.vocabulary import Code, Refused
@@ -57,6 +57,8 @@ def keep_while(record: Record, tree: Tree) -> KeepWhile:
             if not user:
                 raise Refused(Code.NOT_FOUND, f"no user '{record.user}'")
             return KeepWhile(exist=(user, _vhost(record.vhost, tree)))
+        case records.Parameter() if record.component == limits.OF_USER:
+            return KeepWhile(exist=(tree.id_at("user", limits.user_of(record)),))
         case records.Policy() | records.Parameter() if record.vhost:
             return KeepWhile(exist=(_vhost(record.vhost, tree),))
     return _UNCONDITIONALLY

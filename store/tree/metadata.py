@@ -16,7 +16,7 @@ from keepwhile.actors.model.records import Binding, Exchange, Node, Record, Remo
 from keepwhile.actors.model.routing import Router
 from keepwhile.actors.model.vocabulary import TAKEN_OVER, Code, Refused, not_found
 from keepwhile.store.disk import Disk, StoredTree
-from keepwhile.store.tree import binding_transaction
+from keepwhile.store.tree import binding_transaction, tenants
 from keepwhile.store.tree.conditions import keep_while, owner_of
 from keepwhile.store.tree.tree import Doomed, Tree
 from keepwhile.store.tree.validation import check_equivalent, validated
@@ -136,6 +136,8 @@ class Metadata:
         record = validated(record, self.tree)
         node = self.tree.by_path.get(record.path)
         if node is None:
+            if isinstance(record, Topic):
+                tenants.check_room_for(record, self.tree)
             node = self._put(record)
             if isinstance(record, records.Vhost):
                 for name, kind in BUILT_IN_EXCHANGES.items():
@@ -194,6 +196,8 @@ class Metadata:
 
     def delete(self, node_id: int, why: str, taken_over: bool = False) -> list[Removal]:
         """The only way out of the tree. The node itself is the first of the removals."""
+        if (node := self.tree.by_id.get(node_id)) is not None:
+            tenants.check_unprotected(node.record, self.tree)
         removals = self.tree.removals(self.doomed(node_id, why))
         if taken_over:
             removals[0] = Removal(removals[0].node, why, taken_over=True)

@@ -1,16 +1,17 @@
 """The replica as a definitions document."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 
 from keepwhile import __version__
-from keepwhile.actors.model import records
+from keepwhile.actors.model import limits, records
 from keepwhile.gateway.bridges import values
 from keepwhile.gateway.core.replica import Replica
 from keepwhile.gateway.http import pacing, shapes
-from keepwhile.gateway.http.definitions import schema
+from keepwhile.gateway.http.definitions import schema, tenants
 from keepwhile.gateway.http.table import Json
 
 R = TypeVar("R", bound=records.Record)
@@ -20,13 +21,14 @@ def _lasting(topic: records.Topic) -> bool:
     return topic.portable and not topic.name.startswith("amq.")
 
 
-def _user(user: records.User) -> Json:
+def _user(replica: Replica, user: records.User) -> Json:
+    stated = limits.stated(replica, limits.OF_USER, user.name)
     return {
         "name": user.name,
         "password_hash": user.password_hash,
         "hashing_algorithm": user.algorithm,
         "tags": user.tags,
-    }
+    } | ({"limits": stated} if stated else {})
 
 
 def _exchange(exchange: records.Exchange) -> Json | None:
@@ -66,8 +68,8 @@ async def export(replica: Replica, vhost: str | None) -> Json:
     document: Json = {"product_name": "Keepwhile", "product_version": __version__}
     if vhost is None:
         document |= {
-            "users": await section(records.User, _user),
-            "vhosts": await section(records.Vhost, shapes.vhost),
+            "users": await section(records.User, partial(_user, replica)),
+            "vhosts": await section(records.Vhost, partial(tenants.vhost, replica)),
             "permissions": await section(records.Permission, shapes.permission),
             "topic_permissions": await section(records.TopicPermission, shapes.topic_permission),
             "global_parameters": [
@@ -80,7 +82,8 @@ async def export(replica: Replica, vhost: str | None) -> Json:
         if defaults := replica.at(records.Parameter, *records.DEFAULT_POLICY_PATH):
             document[schema.DEFAULT_POLICY] = defaults.value
     return document | {
-        "parameters": await section(records.Parameter, _bridge),
+        "parameters": await section(records.Parameter, _bridge)
+        + tenants.parameters(replica, vhost),
         "policies": await section(records.Policy, shapes.policy),
         "queues": await section(records.Topic, _queue),
         "exchanges": await section(records.Exchange, _exchange),

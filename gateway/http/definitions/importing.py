@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from keepwhile.actors.link.commands import Import, NamedBinding
-from keepwhile.actors.model import passwords, policy, records
+from keepwhile.actors.model import limits, operator_policies, passwords, policy, records
 from keepwhile.actors.model.matchers import DELAYED, MATCHERS
 from keepwhile.actors.model.patterns import Pattern
 from keepwhile.actors.model.spelling import did_you_mean
@@ -16,7 +16,7 @@ from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.message import storable
 from keepwhile.gateway.core.replica import Replica
 from keepwhile.gateway.http import accounts, pacing, shapes
-from keepwhile.gateway.http.definitions import applying, document, schema
+from keepwhile.gateway.http.definitions import applying, document, schema, tenants
 from keepwhile.gateway.http.definitions.document import Document, Mistake, Place
 
 _PROBLEMS_MAX = 100
@@ -92,7 +92,7 @@ class Plan:
             else:
                 self._note(self.warnings, "this unknown section is ignored", Place(key))
         if sections.get("limits"):
-            self._note(self.unsupported, "vhost limits are not supported", Place("limits"))
+            self._take(Place("limits"), {"limits": sections["limits"]}, dict)
         if schema.DEFAULT_POLICY in sections:
             self._take(Place(schema.DEFAULT_POLICY), sections[schema.DEFAULT_POLICY], dict)
         for section, shape in schema.SECTIONS.items():
@@ -165,13 +165,18 @@ class Plan:
         description = entry.description or meta.description
         default = "classic" if kind is None or kind == "undefined" else kind
         self._add(records.Vhost(entry.name, description, tags, default))
-        for asked, what in (
-            (entry.limits, "vhost limits are"),
-            (entry.tracing, "tracing is"),
-            (meta.protected_from_deletion, "protection from deletion is"),
-        ):
-            if asked:
-                self._note(self.unsupported, f"{what} not supported")
+        self._add_limits(limits.OF_VHOST, entry.name, entry.limits)
+        if meta.protected_from_deletion:
+            self._add(limits.protection(entry.name))
+        if entry.tracing:
+            self._note(self.unsupported, "tracing is not supported")
+
+    def _limits(self, entry: schema.Table) -> None:
+        self._add_limits(limits.OF_VHOST, self._vhost(None), entry["limits"])
+
+    def _add_limits(self, component: str, owner: str, given: Any) -> None:
+        for record in tenants.limit_records(component, owner, given):
+            self._add(record)
 
     def _users(self, entry: schema.User) -> None:
         accounts.check_one_secret(entry.password, entry.password_hash)
@@ -183,8 +188,7 @@ class Plan:
                 self._note(self.warnings, f"the tag '{tag}' grants nothing{hint}")
         secret = accounts.checked_hash(entry.password_hash or "", entry.hashing_algorithm)
         self._add(records.User(entry.name, *secret, tags))
-        if entry.limits:
-            self._note(self.unsupported, "user limits are not supported")
+        self._add_limits(limits.OF_USER, entry.name, entry.limits)
 
     def _permissions(self, entry: schema.Permission) -> None:
         self._need("user", "user", entry.user)
@@ -197,6 +201,19 @@ class Plan:
         self._add(records.TopicPermission(entry.user, vhost, entry.exchange, *patterns))
 
     def _parameters(self, entry: schema.RuntimeParameter) -> None:
+        if entry.component in (limits.OF_VHOST, operator_policies.COMPONENT):
+            self._tenant_parameter(self._vhost(entry.vhost), entry)
+        else:
+            self._bridge(entry)
+
+    def _tenant_parameter(self, vhost: str, entry: schema.RuntimeParameter) -> None:
+        if entry.component == limits.OF_VHOST:
+            self._add_limits(limits.OF_VHOST, vhost, entry.value)
+        else:
+            given = records.Parameter(vhost, entry.component, entry.name, storable(entry.value))
+            self._add(operator_policies.as_parameter(operator_policies.as_policy(given)))
+
+    def _bridge(self, entry: schema.RuntimeParameter) -> None:
         vhost, value = self._vhost(entry.vhost), storable(entry.value)
         record = values.record(self._replica, vhost, entry.component, entry.name, value)
         self._add(record)

@@ -135,11 +135,3 @@ async def put_global_parameter(context: Context, name: str, body: ValueBody) -> 
 async def delete_global_parameter(context: Context, name: str) -> None:
     """Delete a global parameter."""
     await remove(context, _parameter(context, shapes.GLOBAL, name).path, False)
-
-
-@route("GET", "/api/operator-policies")
-@route("GET", "/api/vhost-limits")
-@route("GET", "/api/user-limits")
-async def list_unsupported(context: Context) -> list[Json]:
-    """Always empty: these cannot be set, but RabbitMQ's tools list them."""
-    return []

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from keepwhile.actors.model.operator_policies import tightened
 from keepwhile.actors.model.policy import FOREVER
 from keepwhile.actors.model.records import Topic, Vhost
 from keepwhile.actors.model.reports import TopicRow
@@ -34,13 +35,16 @@ class QueueDeletion(Deletion, rename={"if_unused": "if-unused", "if_empty": "if-
 
 def _row(context: Context, topic: Topic, row: TopicRow) -> Json:
     policy = context.replica.policies.matching(topic)
+    imposed = context.replica.policies.imposed(topic)
+    definition = (policy.definition if policy else {}) | topic.policy
     shown = shapes.queue(topic) | {
         "exclusive": topic.owner is not None,
         "internal": False,
         "node": row.owner,
         "state": "running" if row.state is TopicState.ACTIVE else row.state.lower(),
         "policy": policy and policy.name,
-        "effective_policy_definition": (policy.definition if policy else {}) | topic.policy,
+        "operator_policy": imposed and imposed.name,
+        "effective_policy_definition": tightened(definition, imposed.definition if imposed else {}),
         **counters.activity(context, row),
     }
     if topic.type in ("quorum", "stream"):

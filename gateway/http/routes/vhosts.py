@@ -5,13 +5,14 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from keepwhile.actors.link.commands import Import
+from keepwhile.actors.model import limits
 from keepwhile.actors.model.records import Permission, Vhost
-from keepwhile.actors.model.vocabulary import QueueType
+from keepwhile.actors.model.vocabulary import Code, QueueType, Refused
 from keepwhile.gateway.http import shapes
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.listing import Listing, listed_rows
 from keepwhile.gateway.http.removals import Deletion, remove
-from keepwhile.gateway.http.table import Answer, Json, Role, bad_request, created, route
+from keepwhile.gateway.http.table import Answer, HttpError, Json, Role, bad_request, created, route
 
 
 class VhostBody(Struct):
@@ -22,20 +23,23 @@ class VhostBody(Struct):
     tracing: bool = False
 
 
-def _row(vhost: Vhost) -> Json:
-    return shapes.vhost(vhost) | {"tracing": False}
+def _row(context: Context, vhost: Vhost) -> Json:
+    protected = limits.is_protected(context.replica, vhost.name)
+    return shapes.vhost(vhost) | {"protected_from_deletion": protected, "tracing": False}
 
 
 @route("GET", "/api/vhosts")
 async def list_vhosts(context: Context, query: Listing) -> Any:
     """The vhosts that you may see."""
-    return await listed_rows(query, [_row(context.vhost(name)) for name in context.vhosts()])
+    return await listed_rows(
+        query, [_row(context, context.vhost(name)) for name in context.vhosts()]
+    )
 
 
 @route("GET", "/api/vhosts/{vhost}")
 async def get_vhost(context: Context, vhost: str) -> Json:
     """One vhost."""
-    return _row(context.vhost(vhost))
+    return _row(context, context.vhost(vhost))
 
 
 @route("PUT", "/api/vhosts/{vhost}", 201, 204, role=Role.ADMINISTRATOR)
@@ -60,7 +64,12 @@ async def put_vhost(context: Context, vhost: str, body: VhostBody) -> Answer:
     return created(old is None)
 
 
-@route("DELETE", "/api/vhosts/{vhost}", 204, 200, role=Role.ADMINISTRATOR, slow=True)
+@route("DELETE", "/api/vhosts/{vhost}", 204, 200, 412, role=Role.ADMINISTRATOR, slow=True)
 async def delete_vhost(context: Context, vhost: str, query: Deletion) -> Answer:
     """Delete a vhost and all that is in it."""
-    return await remove(context, context.vhost(vhost).path, query.dry_run)
+    try:
+        return await remove(context, context.vhost(vhost).path, query.dry_run)
+    except Refused as refusal:
+        if refusal.code is Code.PRECONDITION_FAILED:
+            raise HttpError(412, "precondition_failed", refusal.text) from None
+        raise

@@ -449,3 +449,29 @@ def test_permissions_apply(broker, vhost, connect, queue):
     assert refused.remote.condition.name == "amqp:unauthorized-access"
     client.close()
     broker.http("DELETE", f"/api/users/{vhost}")
+
+
+@pytest.mark.parametrize(
+    ("filters", "expected"),
+    [
+        ({"amqp:sql-filter": "n % 3 = 1 AND p.subject LIKE 'order.%'"}, [1, 4, 7]),
+        ({"amqp:sql-filter": "[n] > 6 AND h.priority = 4"}, [7, 8, 9]),
+        ({"amqp:properties-filter": {proton.symbol("subject"): "&s:.5"}}, [5]),
+        ({"amqp:application-properties-filter": {"n": 9}}, [9]),
+        ({"rabbitmq:stream-filter": ["2", "8"], "amqp:sql-filter": "n > 2"}, [8]),
+    ],
+)
+def test_a_stream_is_filtered_within_the_credit(client, channel, filters, expected):
+    channel.queue_declare("s", durable=True, arguments={"x-queue-type": "stream"})
+    sender = client.create_sender("/queues/s")
+    for number in range(9):
+        message = Message(b"%d" % number, inferred=True, subject=f"order.{number}")
+        message.properties = {"n": number}
+        message.annotations = {proton.symbol("x-stream-filter-value"): str(number)}
+        sent = sender.link.send(message)
+    client.wait(lambda: sent.settled)
+    channel.basic_publish("", "s", b"9", pika.BasicProperties(headers={"n": 9}))
+    options = Set(filters={"rabbitmq:stream-offset-spec": "first", **filters})
+    receiver = client.create_receiver("/queues/s", credit=1, options=options)
+    received = [receiver.receive() for _ in expected]
+    assert [int(bytes(each.body)) for each in received] == expected

@@ -132,14 +132,16 @@ def test_what_cannot_be_honoured_is_named_and_can_be_skipped(api):
         "policies": [
             {"name": "p", "pattern": "", "definition": {"ha-mode": "all", "max-length": 9}}
         ],
-        "exchanges": [{"name": "dice", "type": "x-random"}],
+        "exchanges": [{"name": "dice", "type": "x-recent-history"}],
         "queues": [{"name": "q", "arguments": {"x-mesage-ttl": 1}}],
         "bindings": [{"source": "dice", "destination": "q"}],
     }
     refused = api.call("POST", "/api/definitions/~", document)
     assert refused.status == 400
     for word, problem in zip(
-        ("sharding", "ha-mode", "x-random", "dice"), refused.json["unsupported"], strict=True
+        ("sharding", "ha-mode", "x-recent-history", "dice"),
+        refused.json["unsupported"],
+        strict=True,
     ):
         assert word in problem
     assert "pw@" not in refused.text

@@ -31,6 +31,7 @@ BODIES = {
     "TopicPermissionBody": {"exchange": "x", "write": ".*", "read": ".*"},
     "PolicyBody": {"pattern": "q", "definition": {"max-length": 9}},
     "ClusterSettings": {"url": "tcp://127.0.0.1:1"},
+    "LimitBody": {"value": 1000},
     "ValueBody": {"value": 1},
     "NameBody": {"name": "c"},
     "UsersBody": {"users": ["nobody"]},
@@ -97,6 +98,11 @@ class World:
             federated = {"pattern": "^x$", "definition": {"federation-upstream": "u"}}
             api.put("/api/policies/v/federated", federated)
             values |= {"link": api.get("/api/federation-links")[0]["id"], "node": "gateway-0"}
+        values["limit"] = "max-connections"
+        if subject == "operator-policies":
+            api.put("/api/operator-policies/v/q", BODIES["PolicyBody"])
+        if template == "/api/vhosts/{vhost}":
+            api.delete("/api/vhosts/v/deletion/protection")
         if "{subscription}" in template:
             api.put("/api/topics/v/q/subscriptions/s")
         if "{id}" in template:
