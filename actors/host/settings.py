@@ -51,6 +51,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     anonymous_user: str = "guest"
     identify_as_rabbitmq: bool = False
     websocket_origins: tuple[str, ...] = ()
+    proxy_addresses: tuple[str, ...] = ()
+    proxy_listeners: tuple[str, ...] = ()
 
     definitions_file: str = ""
     feature_flags: tuple[str, ...] | None = None
@@ -72,4 +74,5 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["plain", "json"] = "plain"
+    audit_log: Literal["off", "changes", "all"] = "changes"
     test_clock: bool = False

@@ -3,6 +3,7 @@
 Names, types and limits all come from the `Settings` struct.
 """
 
+import ipaddress
 import json
 import math
 import os
@@ -278,12 +279,26 @@ def _check_together(settings: Settings, places: Mapping[str, str]) -> None:
         raise _error(places["stores"], "several stores need storage set to a postgresql:// URL")
     if settings.default_policy:
         _check_policy(places["default_policy"], settings.default_policy)
+    _check_proxies(settings, places)
     users: dict[int, str] = {}
     for name, port in listening_ports(settings).items():
         if other := users.get(port):
             problem = f"{other} and {name} are both {port}; change one, or set it to 0 for off"
             raise _error(places.get(name) or places[other], problem)
         users[port] = name
+
+
+def _check_proxies(settings: Settings, places: Mapping[str, str]) -> None:
+    for address in settings.proxy_addresses:
+        try:
+            ipaddress.ip_network(address, strict=False)
+        except ValueError:
+            problem = f"proxy_addresses takes IP addresses and networks, not {address!r}"
+            raise _error(places["proxy_addresses"], problem) from None
+    for name in settings.proxy_listeners:
+        if f"{name}_port" not in _FIELDS or name == "store":
+            problem = f"proxy_listeners takes names such as amqp and mqtts, not {name!r}"
+            raise _error(places["proxy_listeners"], problem)
 
 
 def _check_policy(place: str, definition: dict[str, Any]) -> None:

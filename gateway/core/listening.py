@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.engine import Engine
+from keepwhile.gateway.core.proxies import ProxyListener
 
 BACKLOG = 4096
 
@@ -26,13 +27,20 @@ async def listen(
     bound: socket.socket,
     tls: ssl.SSLContext | None,
 ) -> Stop:
-    server = await core.loop.create_server(
-        make_protocol,
-        sock=bound,
-        backlog=BACKLOG,
-        ssl=tls,
-        ssl_handshake_timeout=core.settings.login_timeout_seconds if tls else None,
-    )
+    settings, port = core.settings, bound.getsockname()[1]
+    proxied = [getattr(settings, f"{name}_port") for name in settings.proxy_listeners] or [port]
+    server: asyncio.Server | ProxyListener
+    if settings.proxy_addresses and port in proxied:
+        bound.listen(BACKLOG)
+        server = ProxyListener(settings, make_protocol, bound, tls)
+    else:
+        server = await core.loop.create_server(
+            make_protocol,
+            sock=bound,
+            backlog=BACKLOG,
+            ssl=tls,
+            ssl_handshake_timeout=settings.login_timeout_seconds if tls else None,
+        )
     core.retired.add_done_callback(lambda _: server.close())
 
     async def stop() -> None:
