@@ -10,6 +10,7 @@ import threading
 import time
 from collections import deque
 
+from keepwhile.actors.host import audit
 from keepwhile.actors.host.settings import Settings
 
 _STANDARD_ERROR = 2
@@ -65,6 +66,7 @@ class _Formatter(logging.Formatter):
             "logger": record.name,
             "message": mask_secrets(record.getMessage()),
         }
+        fields |= getattr(record, "audit", {})
         if traceback:
             fields["traceback"] = mask_secrets(traceback)
         return json.dumps(fields)
@@ -163,3 +165,4 @@ def configure_logging(settings: Settings, process_name: str) -> StandardError:
 def apply_log_settings(handler: StandardError, settings: Settings, process_name: str) -> None:
     handler.setFormatter(_Formatter(process_name, as_json=settings.log_format == "json"))
     logging.getLogger().setLevel(settings.log_level.upper())
+    audit.choose(settings.audit_log)

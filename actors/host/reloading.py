@@ -35,6 +35,7 @@ LIVE = (
     "gateway_silence_seconds",
     "log_level",
     "log_format",
+    "audit_log",
 )
 
 # Does all that can fail with the coming settings, and returns what then puts them into effect.

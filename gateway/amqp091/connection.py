@@ -100,6 +100,9 @@ class Amqp091Connection(Engine):
         for seat in self._channel_seats.values():
             self.front.seats.release(seat)
 
+    def protocol_name(self) -> str:
+        return "AMQP 0-9-1"
+
     def describe(self) -> dict[str, Any]:
         handshake, channels = self._handshake, self._channels.items()
         return {

@@ -254,6 +254,9 @@ class Amqp10Connection(Engine):
     def send_heartbeat(self) -> None:
         self.write(wire.frame(0, b""))
 
+    def protocol_name(self) -> str:
+        return "AMQP 1.0"
+
     def describe(self) -> dict[str, Any]:
         properties = storable(plain(self._remote.properties or {}))
         return {

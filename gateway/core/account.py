@@ -7,6 +7,7 @@ from typing import Any, Final, Protocol
 
 from mypy_extensions import mypyc_attr
 
+from keepwhile.actors.host.audit import Actor
 from keepwhile.actors.model import records
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Peer
@@ -36,6 +37,9 @@ class Client(Protocol):
     def on_rights_changed(self) -> None:
         """Its user's permissions have changed. The session checks its own afterwards."""
 
+    def protocol_name(self) -> str:
+        """It is known before the login, unlike the version that `describe` gives."""
+
     def describe(self) -> dict[str, Any]:
         """Facts for the admin API: `protocol`, `client_properties`, `channels` and so on."""
 
@@ -59,8 +63,15 @@ class PassiveClient:
     def on_rights_changed(self) -> None:
         pass
 
+    def protocol_name(self) -> str:
+        return "the broker"
+
     def describe(self) -> dict[str, Any]:
         return {}
+
+
+def actor_of(client: Client, user: str) -> Actor:
+    return Actor(user, client.peer.host, client.protocol_name())
 
 
 def as_refusal(error: BaseException, peer: Peer) -> Refused:

@@ -9,9 +9,10 @@ from typing import Any
 
 from mypy_extensions import mypyc_attr
 
+from keepwhile.actors.host import audit
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Peer
-from keepwhile.gateway.core.account import as_refusal
+from keepwhile.gateway.core.account import actor_of, as_refusal
 from keepwhile.gateway.core.front import Front
 from keepwhile.gateway.core.output import Output
 from keepwhile.gateway.core.seats import Seat
@@ -63,6 +64,9 @@ class Engine:
         """Writes the protocol's own words for why the connection ends, if it has any."""
         raise NotImplementedError
 
+    def protocol_name(self) -> str:
+        raise NotImplementedError
+
     def describe(self) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -100,6 +104,8 @@ class Engine:
     def open_session(self, user: str, vhost: str, client_id: str = "") -> Session:
         """Ends the login deadline, and the cap on bytes before it."""
         self.session = self.front.open_session(self, user, vhost, client_id)
+        if audit.wants_logins():
+            audit.logged_in(actor_of(self, self.session.user), vhost)
         return self.session
 
     async def take_seat(self, session: Session) -> None:
@@ -155,6 +161,8 @@ class Engine:
     def close_with(self, error: Refused) -> None:
         if self.closed:
             return
+        if error.code is Code.LOGIN_FAILED or error.code is Code.NO_VHOST:
+            audit.refused_login(actor_of(self, ""), error.text)
         if error.code is not Code.SHUTDOWN:
             log.info("closing the connection from %s:%d: %s", *self.peer[:2], error.text)
         try:

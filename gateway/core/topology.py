@@ -5,16 +5,18 @@
 import asyncio
 import secrets
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+from keepwhile.actors.host import audit
 from keepwhile.actors.link.commands import Amend, Delete, Import, NamedBinding, Purge, Put, Touch
 from keepwhile.actors.link.stores import Stores
 from keepwhile.actors.model.matchers import MQTT_FILTER
 from keepwhile.actors.model.policy import TopicPolicy
 from keepwhile.actors.model.records import Binding, Exchange, Topic
-from keepwhile.actors.model.vocabulary import Code, Refused, locked
+from keepwhile.actors.model.vocabulary import MQTT_SESSION_PREFIX, Code, Refused, locked
 from keepwhile.gateway.core.access import Rights
-from keepwhile.gateway.core.account import Account
+from keepwhile.gateway.core.account import Account, actor_of
 from keepwhile.gateway.core.message import storable
 from keepwhile.gateway.core.replica import Replica
 
@@ -34,6 +36,13 @@ def generated_name(prefix: str = "amq.gen-") -> str:
     return prefix + secrets.token_urlsafe(16)
 
 
+def _is_audited(queue: Topic | None) -> bool:
+    """What comes and goes with a client would drown the rest."""
+    if queue is None or queue.owner is not None or queue.auto_delete:
+        return False
+    return not queue.name.startswith(MQTT_SESSION_PREFIX)
+
+
 class Topology:
     """The look-ups check no permission. Every other method does, and raises `Refused`."""
 
@@ -43,6 +52,11 @@ class Topology:
         self._vhost = rights.vhost
         self._replica = replica
         self._stores = stores
+
+    def audit(self, action: str) -> None:
+        actor = actor_of(self._account.client, self._rights.user)
+        if actor.protocol != "HTTP":  # The web server logs whole requests.
+            audit.did(actor, action, self._vhost)
 
     def queue_id(self, name: str) -> int:
         """0 if there is no such queue."""
@@ -98,6 +112,8 @@ class Topology:
             declared = await self._stores.ask(Put(queue))
             stored = self._replica.get(Topic, declared.id) or queue
             if declared.created:
+                if _is_audited(queue):
+                    self.audit(f"declared queue {queue.name!r}")
                 return QueueInfo(declared.id, stored, True, 0, 0)
             try:
                 return await self._touch(declared.id, stored)
@@ -149,12 +165,17 @@ class Topology:
         if not self.queue_id(name):
             return 0
         why = f"user '{self._rights.user}' deleted it"
-        delete = Delete(self.find_queue(name)[0], why, if_unused, if_empty)
-        return (await self._stores.ask(delete)).messages
+        queue_id, queue = self.find_queue(name)
+        messages = (await self._stores.ask(Delete(queue_id, why, if_unused, if_empty))).messages
+        if queue.owner is None:
+            self.audit(f"deleted queue {name!r} with {messages} messages")
+        return messages
 
     async def purge_queue(self, name: str) -> int:
         self._rights.check("read", "queue", name)
-        return await self._stores.ask_patiently(Purge(self.find_queue(name)[0]))
+        messages = await self._stores.ask_patiently(Purge(self.find_queue(name)[0]))
+        self.audit(f"purged queue {name!r} of {messages} messages")
+        return messages
 
     async def declare_exchange(
         self,
@@ -173,7 +194,10 @@ class Topology:
         arguments = storable(arguments) if arguments else {}
         self._check_forwarding("exchange", name, arguments.get("alternate-exchange"))
         exchange = Exchange(self._vhost, name, type, durable, auto_delete, internal, arguments)
-        return (await self._stores.ask(Put(exchange))).created
+        created = (await self._stores.ask(Put(exchange))).created
+        if created:
+            self.audit(f"declared exchange {name!r}")
+        return created
 
     def inspect_exchange(self, name: str) -> Exchange:
         """A passive declare."""
@@ -189,6 +213,7 @@ class Topology:
         if exchange_id := self._replica.id_at("exchange", self._vhost, name):
             why = f"user '{self._rights.user}' deleted it"
             await self._stores.ask(Delete(exchange_id, why, if_unused))
+            self.audit(f"deleted exchange {name!r}")
 
     def bind(
         self,
@@ -201,7 +226,11 @@ class Topology:
     ) -> "asyncio.Future[Any]":
         """Is sent at once, so that many binds can share one commit before any is awaited."""
         binding = self._binding(source, destination, key, arguments, to_exchange)
-        return self._stores.ask(Put(binding))
+        done = self._stores.ask(Put(binding))
+        if to_exchange or _is_audited(self.queue(destination)):
+            action = f"bound {destination!r} to exchange {source!r} with key {key!r}"
+            done.add_done_callback(partial(self._audit_if_done, action))
+        return done
 
     def unbind(
         self,
@@ -219,7 +248,16 @@ class Topology:
             if error.code is Code.NOT_FOUND:
                 return asyncio.gather()
             raise
-        return self._stores.ask(Delete(binding.path, "it was unbound"))
+        done: asyncio.Future[Any] = self._stores.ask(Delete(binding.path, "it was unbound"))
+        if to_exchange or _is_audited(self.queue(destination)):
+            action = f"unbound {destination!r} from exchange {source!r} with key {key!r}"
+            done.add_done_callback(partial(self._audit_if_done, action))
+        return done
+
+    def _audit_if_done(self, action: str, done: "asyncio.Future[Any]") -> None:
+        # Binding again what is bound changes nothing.
+        if not (done.cancelled() or done.exception()) and getattr(done.result(), "created", True):
+            self.audit(action)
 
     def _binding(
         self,

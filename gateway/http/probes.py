@@ -29,6 +29,9 @@ class RequestClient(PassiveClient):
         if error.code is Code.MOVED:
             self.moved = error
 
+    def protocol_name(self) -> str:
+        return "HTTP"
+
     def describe(self) -> Json:
         return {"protocol": "HTTP"}
 

@@ -13,7 +13,7 @@ from aiohttp.typedefs import Handler
 from keepwhile.actors.model.vocabulary import Code, Refused, TopicState
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.listening import Stop, listen
-from keepwhile.gateway.http import guards, pacing, pages, routes, table, upgrade
+from keepwhile.gateway.http import auditing, guards, pacing, pages, routes, table, upgrade
 from keepwhile.gateway.http.accepting import HttpSocket, socket_of
 from keepwhile.gateway.http.context import NOBODY, Context, Shared
 from keepwhile.gateway.http.table import Answer, HttpError, Role, Route, Text
@@ -47,7 +47,7 @@ _HEADERS = {
 
 
 async def serve(core: Core, bound: socket.socket, tls: ssl.SSLContext | None) -> Stop:
-    app, shared = web.Application(middlewares=[_word_errors]), Shared(core)
+    app, shared = web.Application(middlewares=[auditing.watch, _word_errors]), Shared(core)
     for path in upgrade.PATHS:
         app.router.add_route("*", path, partial(upgrade.upgrade, core))
     # Where two routes fit a path, the one with fewer names wins.
@@ -143,6 +143,8 @@ async def _answer(shared: Shared, route: Route, request: web.Request) -> web.Res
     peer = guards.peer(core, request)
     user = NOBODY if public else await guards.authenticate(core, request, peer)
     context = Context(shared, user, peer, request.headers)
+    if not public:
+        auditing.note_login(request, context.user.name, peer.host)
     context.require(route.role)
     arguments = {name: value for name, value in request.match_info.items() if name != "slash"}
     if route.query is not None:

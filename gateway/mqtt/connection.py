@@ -185,6 +185,9 @@ class MqttConnection(Engine):
         if self._mqtt is not None:
             self._mqtt.close()
 
+    def protocol_name(self) -> str:
+        return "MQTT"
+
     def describe(self) -> dict[str, Any]:
         mqtt, session = self._mqtt, self.session
         channel = describe_channel(

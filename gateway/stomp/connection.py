@@ -243,6 +243,9 @@ class StompConnection(Engine):
             self._sender.close()
             self._transactions.open.clear()
 
+    def protocol_name(self) -> str:
+        return "STOMP"
+
     def describe(self) -> dict[str, Any]:
         subscriptions = list(self._subscriptions.by_key.values())
         channel = describe_channel(

@@ -200,6 +200,9 @@ class NativeConnection(Engine):
         if self._stream.ready:
             self._replies.send(native.Goodbye(native.Fault.of(error)))
 
+    def protocol_name(self) -> str:
+        return "ZeroMQ"
+
     def describe(self) -> dict[str, Any]:
         login = "ANONYMOUS" if self._anonymous else "PLAIN"
         mechanism = self._stream.mechanism.name().decode()

@@ -70,6 +70,9 @@ async def _manage_log(session: Session, request: native.Request[Any]) -> Any:
     session.rights.check("read", "queue", request.queue)
     topic, queue = session.topology.find_queue(request.queue)
     ask = session.ask_patiently
+    if isinstance(request, native.Unsubscribe | native.Seek | native.Skip):
+        verb, name = type(request).__name__.lower(), request.subscription
+        session.topology.audit(f"asked for {verb} on subscription {name!r} of queue {queue.name!r}")
     match request:
         case native.Subscribe():
             start = parse_start(request.start)
