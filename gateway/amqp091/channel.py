@@ -19,6 +19,7 @@ from keepwhile.gateway.core.channels import describe_channel
 from keepwhile.gateway.core.outcomes import Failed, Rejected
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.topology import DIRECT_REPLY_TO
+from keepwhile.gateway.core.traffic import TRAFFIC
 from keepwhile.gateway.core.transaction import Transaction
 
 # A close waits for its effects, so that a client's next connection sees them on any gateway.
@@ -37,6 +38,8 @@ class Channel:
         self.publishing = Publishing(session, writer)
         self.consuming = Consuming(session, writer, notifies_cancel)
         self._session = session
+        self._counted_open = True
+        TRAFFIC.channels_opened += 1
 
     def publish(self, publish: Publish) -> None:
         properties = publish.properties
@@ -56,9 +59,15 @@ class Channel:
             return handler(self, *arguments)
         raise Violation(Reply.COMMAND_INVALID, f"unexpected method {method.name}")
 
+    def mark_closed(self) -> None:
+        self.writer.closed = True
+        if self._counted_open:
+            self._counted_open = False
+            TRAFFIC.channels_closed += 1
+
     def release(self) -> "list[asyncio.Future[Any]]":
         """Requeues deliveries and drops a transaction. Returns what is still under way."""
-        self.writer.closed = True
+        self.mark_closed()
         if self.publishing.transaction is not None:
             self.publishing.transaction.rollback()
         return self.consuming.close()

@@ -34,6 +34,8 @@ from keepwhile.gateway.core.session import Session
 log = logging.getLogger(__name__)
 
 _AMQP10_HEADERS: Final = (b"AMQP\x03\x01\x00\x00", b"AMQP\x00\x01\x00\x00")
+# Older clients send the header of AMQP 0-9, and then speak 0-9-1.
+_OLDER_HEADER: Final = b"AMQP\x01\x01\x00\x09"
 _BINDING_IDS: Final = {method.id for method in BINDING_REPLIES}
 
 # A bind or unbind that is under way has a channel, a method, an outcome and perhaps a reply.
@@ -68,7 +70,7 @@ class Amqp091Connection(Engine):
             if data.startswith(_AMQP10_HEADERS):
                 self.hand_over(Amqp10Connection(self.front))
                 return 0
-            if not data.startswith(PROTOCOL_HEADER):
+            if not data.startswith((PROTOCOL_HEADER, _OLDER_HEADER)):
                 raise Refused(Code.MALFORMED, f"{data[:8]!r} is not an AMQP protocol header")
             self._greeted = True
             self._handshake.greet(self.peer)
@@ -95,7 +97,7 @@ class Amqp091Connection(Engine):
 
     def on_closed(self) -> None:
         for channel in self._channels.values():
-            channel.writer.closed = True
+            channel.mark_closed()
         self._channels = {}
         for seat in self._channel_seats.values():
             self.front.seats.release(seat)

@@ -18,6 +18,7 @@ from keepwhile.gateway.core.consumer import Consumer
 from keepwhile.gateway.core.delivery import Delivery
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.topology import DIRECT_REPLY_TO, generated_name
+from keepwhile.gateway.core.traffic import TRAFFIC
 from keepwhile.gateway.core.transaction import Transaction
 from keepwhile.gateway.core.unsettled import Unsettled
 
@@ -196,9 +197,12 @@ class Consuming:
         if not deliveries or self._writer.closed:
             if not getter.held or self._writer.closed:
                 getter.close()
+            TRAFFIC.got_nothing += 1
             self._writer.send(methods.BASIC_GET_EMPTY, "")
             return
         (delivery,) = deliveries
+        TRAFFIC.got_auto_ack += int(no_ack)
+        TRAFFIC.got_manual_ack += int(not no_ack)
         if no_ack:
             tag = self.unsettled.skip(1)
             getter.settle(delivery.position, delivery.position + 1)

@@ -15,6 +15,7 @@ from keepwhile.gateway.core.message import facts_of
 from keepwhile.gateway.core.outcomes import Rejected, Unroutable
 from keepwhile.gateway.core.publisher import Receipt
 from keepwhile.gateway.core.session import Session
+from keepwhile.gateway.core.traffic import TRAFFIC
 from keepwhile.gateway.core.transaction import Transaction
 
 _ENCODING: Final = Encoding.AMQP091
@@ -97,12 +98,13 @@ class Publishing:
         self._routes, self._properties, self._bodies, self._facts = [], [], [], None
         token = _MANDATORY if self._mandatory else 0
         if self.transaction is not None:
-            self.transaction.publish(messages, token)
+            self.transaction.publish(messages, token, self._mandatory)
             return
         if self.confirming:
             self._published += count
+            TRAFFIC.received_to_confirm += count
             token |= _CONFIRMED
-        error = self._publisher.publish(messages, token)
+        error = self._publisher.publish(messages, token, self._mandatory)
         if error is not None:
             raise error
 
@@ -133,6 +135,7 @@ class Publishing:
     def _ack_through(self, tag: int) -> None:
         if tag > self._answered:
             self._writer.send_ack(tag, tag > self._answered + 1)
+            TRAFFIC.confirmed += tag - self._answered
             self._answered = tag
 
     def _explain(self, messages: Messages, index: int, rejections: list[Rejection]) -> None:

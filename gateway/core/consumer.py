@@ -28,6 +28,7 @@ from keepwhile.gateway.core.delivery_times import DeliveryTimes
 from keepwhile.gateway.core.filters import Filter, by_value, sift
 from keepwhile.gateway.core.memory import OutputBudget
 from keepwhile.gateway.core.settlements import ACK, Settlements, checked_annotations
+from keepwhile.gateway.core.traffic import TRAFFIC
 from keepwhile.gateway.core.turns import TICK_MS, Timer, Turns
 
 # Byte credit starts small, so that thousands of stalled consumers cost little, and doubles.
@@ -229,6 +230,11 @@ class Consumer:
         self.held.add(position, position + count)
         self.received += count
         self.account.delivered += count
+        if not self._is_getter:
+            if self.auto_ack:
+                TRAFFIC.delivered_auto_ack += count
+            else:
+                TRAFFIC.delivered_manual_ack += count
         self.reached = max(self.reached, position + count)
         self._bytes_spent += weight
         if weight > count * _LARGE_MESSAGE_BYTES and len(messages.bodies[0]) > _LARGE_MESSAGE_BYTES:

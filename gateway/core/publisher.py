@@ -15,6 +15,7 @@ from keepwhile.gateway.core.outcomes import Failed
 from keepwhile.gateway.core.receipts import UNROUTABLE, Receipt, Receipts
 from keepwhile.gateway.core.routes import Routes
 from keepwhile.gateway.core.tracer import Tracer
+from keepwhile.gateway.core.traffic import TRAFFIC
 
 __all__ = ["Publisher", "Receipt"]
 
@@ -57,16 +58,22 @@ class Publisher:
         """No more receipts are wanted. What was published still goes to its queues."""
         self._receipts.on_receipt = None
 
-    def publish(self, messages: Messages, token: Any = None) -> Refused | None:
+    def publish(
+        self, messages: Messages, token: Any = None, mandatory: bool = False
+    ) -> Refused | None:
         """Publishes one or more messages, whose lists the caller must not change afterwards.
 
         Their receipt, which carries `token`, may come before this returns. With `stop_at_error`,
         a message that cannot be routed and all after it are dropped, and the error is returned.
+        `mandatory` says that the caller returns what is unroutable, which only metrics tell apart.
         """
         receipt = self._new_receipt(messages, token)
         if self._routes.tracing:
             self._tracer.publishing(self._receipts.account, self._routes, messages)
-        error = self._route_metered(receipt) if self._metered else self._route(receipt)
+        if self._metered:
+            error = self._route_metered(receipt, mandatory)
+        else:
+            error = self._route(receipt, mandatory)
         if len(receipt.problems):
             self._notes.failed(self._receipts.account, messages, receipt.problems)
         if error is not None:
@@ -82,15 +89,16 @@ class Publisher:
 
     def _new_receipt(self, messages: Messages, token: Any) -> Receipt:
         receipt = Receipt(self._receipts, messages, token)
+        TRAFFIC.received += receipt.count
         if receipt.facts is not None:
             check_sendable(receipt.facts, _read_facts)
         return receipt
 
-    def _route_metered(self, receipt: Receipt) -> Refused | None:
+    def _route_metered(self, receipt: Receipt, mandatory: bool) -> Refused | None:
         """Routes as many as the vhost's limits allow, and refuses the rest."""
         vhost, count = self._routes.vhost, receipt.count
         allowed = receipt.count = self._meters.admit(vhost, count, self._overdraws)
-        error = self._route(receipt)
+        error = self._route(receipt, mandatory)
         if allowed == count or error is not None:
             return error
         error = self._metered[vhost].refusal()
@@ -102,13 +110,14 @@ class Publisher:
             receipt.set_problem(index, failed)
         return None
 
-    def _route(self, receipt: Receipt) -> Refused | None:
+    def _route(self, receipt: Receipt, mandatory: bool) -> Refused | None:
         """Sends each span of consecutive messages that have the same targets."""
         routes, facts = receipt.routes, receipt.facts
         first, was_cached = 0, False
         targets: Targets = ()
         for index in range(receipt.count):
             if was_cached and facts is None and routes[index] == routes[index - 1]:
+                self._count(targets, mandatory)
                 continue  # Comparing is cheaper than hashing.
             found = self._routes.cached(routes[index], None if facts is None else facts[index])
             was_cached = found is not None
@@ -125,15 +134,28 @@ class Publisher:
                     receipt.set_problem(index, Failed(error))
                     first = index + 1
                     continue
+            self._count(found, mandatory)
             if found is not targets:
                 self._send(receipt, first, index, targets)
                 first, targets = index, found
         self._send(receipt, first, receipt.count, targets)
         return None
 
+    def _count(self, targets: Targets, mandatory: bool) -> None:
+        tally = self._routes.tally
+        tally.published += 1
+        if not len(targets):
+            if mandatory:
+                tally.returned += 1
+                TRAFFIC.returned += 1
+            else:
+                tally.dropped += 1
+                TRAFFIC.dropped += 1
+
     def _send(self, receipt: Receipt, first: int, end: int, targets: Targets) -> None:
         if not targets:
             for index in range(first, end):
                 receipt.set_problem(index, UNROUTABLE)
         elif first < end:
+            TRAFFIC.routed += (end - first) * len(targets)
             self._appends.add(receipt, first, end, targets)

@@ -85,6 +85,8 @@ class Replica(Nodes):
         self.router.removed(node)
         if isinstance(record, records.Vhost):
             self.routes.forget_vhost(record.name)
+        elif isinstance(record, records.Exchange):
+            self.routes.tallies.pop(node.id, None)
         elif isinstance(record, records.Membership):
             del self._memberships[record.member][node.id]
             if not self._memberships[record.member]:

@@ -9,6 +9,7 @@ from keepwhile.actors.model.cache import BoundedCache
 from keepwhile.actors.model.messages import KEY_BYTES_MAX, make_route
 from keepwhile.actors.model.policy import Policies
 from keepwhile.actors.model.routing import Router, Targets
+from keepwhile.gateway.core.traffic import ExchangeTally
 
 _ROUTES_PER_VHOST_MAX: Final = 100_000
 _ROUTE_BYTES_MAX: Final = 600
@@ -17,8 +18,9 @@ _ROUTE_BYTES_MAX: Final = 600
 class Validity:
     """Shared by the cached routes through one exchange, so that one step outdates them all."""
 
-    def __init__(self, exchange_id: int) -> None:
+    def __init__(self, exchange_id: int, tally: ExchangeTally) -> None:
         self.exchange_id = exchange_id
+        self.tally = tally
         self.valid = True
 
 
@@ -37,6 +39,13 @@ class RouteCache:
         self._by_vhost: dict[str, BoundedCache[bytes, CachedRoute]] = {}
         self._validities: dict[int, Validity] = {}  # By exchange.
         self._with_alternate: set[int] = set()
+        self.tallies: dict[int, ExchangeTally] = {}  # Of the exchanges that have been used.
+
+    def tally(self, exchange_id: int) -> ExchangeTally:
+        tally = self.tallies.get(exchange_id)
+        if tally is None:
+            tally = self.tallies[exchange_id] = ExchangeTally()
+        return tally
 
     def of_vhost(self, vhost: str) -> BoundedCache[bytes, CachedRoute]:
         if vhost not in self._by_vhost:
@@ -51,7 +60,9 @@ class RouteCache:
             return
         validity = self._validities.get(exchange_id)
         if validity is None:
-            validity = self._validities[exchange_id] = Validity(exchange_id)
+            validity = self._validities[exchange_id] = Validity(
+                exchange_id, self.tally(exchange_id)
+            )
             if self._policies.alternate_exchange(exchange) is not None:
                 self._with_alternate.add(exchange_id)
         self.of_vhost(exchange.vhost).put(route, CachedRoute(targets, validity))
@@ -98,5 +109,5 @@ def _is_plain_name(route: bytes) -> bool:
     return len(route) == route[1] + 2 and "\ufffd" not in route[2:].decode(errors="replace")
 
 
-_OUTDATED: Final = Validity(0)
+_OUTDATED: Final = Validity(0, ExchangeTally())
 _OUTDATED.valid = False

@@ -11,9 +11,11 @@ from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Rights
 from keepwhile.gateway.core.encodings import read_headers
 from keepwhile.gateway.core.replica import Replica
+from keepwhile.gateway.core.traffic import ExchangeTally
 
 _REMEMBERED_MAX: Final = 1024
 _REMEMBERED_ROUTE_BYTES_MAX: Final = 300
+_NO_TALLY: Final = ExchangeTally()
 
 
 class Routes:
@@ -21,6 +23,7 @@ class Routes:
 
     def __init__(self, replica: Replica, rights: Rights) -> None:
         self.vhost = rights.vhost
+        self.tally = _NO_TALLY  # That of the exchange of the latest message whose targets it found.
         self._replica = replica
         self._rights = rights
         self._cache = replica.routes.of_vhost(rights.vhost)
@@ -41,6 +44,7 @@ class Routes:
         if self._access_version != self._replica.access_version:
             return None
         if self._exchanges.get(cached.validity.exchange_id) or self._allowed_routes.get(route):
+            self.tally = cached.validity.tally
             return cached.targets
         return None
 
@@ -57,6 +61,7 @@ class Routes:
             targets = replica.router.route(exchange_id, route, facts, headers.read)
             if headers.decoded is None and _goes_by_route(facts):
                 replica.routes.remember(exchange_id, exchange, route, targets)
+            self.tally = replica.routes.tally(exchange_id)
         return targets
 
     def _check_rights(self, name: str, route: bytes, facts: Facts) -> None:

@@ -19,6 +19,7 @@ from keepwhile.gateway.core.access import Rights
 from keepwhile.gateway.core.account import Account, actor_of
 from keepwhile.gateway.core.message import storable
 from keepwhile.gateway.core.replica import Replica
+from keepwhile.gateway.core.traffic import TRAFFIC
 
 # Publishing with this as reply-to stands for the publisher's own reply queue.
 DIRECT_REPLY_TO = "amq.rabbitmq.reply-to"
@@ -99,6 +100,7 @@ class Topology:
             self._rights.check("configure", "queue", name)
         if not ours:
             self._check_not_reserved("queue", "topic", name)
+        TRAFFIC.queues_declared += 1
         arguments = storable(arguments) if arguments else {}
         self._check_forwarding("queue", name, arguments.get("x-dead-letter-exchange"))
         owner = self._account.own() if exclusive else None

@@ -18,11 +18,11 @@ _BYTES_PER_MESSAGE = 200
 class Transaction:
     def __init__(self, session: "Session") -> None:
         self._session = session
-        self._publishes: list[tuple[Messages, object]] = []
+        self._publishes: list[tuple[Messages, object, bool]] = []
         self._settlements: list[tuple[Held, Outcome]] = []
         self._bytes = 0
 
-    def publish(self, messages: Messages, token: object = None) -> None:
+    def publish(self, messages: Messages, token: object = None, mandatory: bool = False) -> None:
         """Raises at once for a missing exchange or permission."""
         try:
             self._session.routes.check(messages)
@@ -36,7 +36,7 @@ class Transaction:
             raise Refused(Code.TOO_LARGE, f"open transactions hold more than {_BYTES_MAX} bytes")
         self._session.transaction_bytes += size
         self._bytes += size
-        self._publishes.append((messages, token))
+        self._publishes.append((messages, token, mandatory))
 
     def settle(self, held: list[Held], outcome: Outcome) -> None:
         """Takes what `Unsettled.take` returned."""
@@ -65,8 +65,8 @@ class Transaction:
         publisher = self._session.publisher(on_receipt)
         if publishes:
             publisher.reserve()
-        for messages, token in publishes:
-            publisher.publish(messages, token)
+        for messages, token, mandatory in publishes:
+            publisher.publish(messages, token, mandatory)
         for (consumer, first, end), outcome in settlements:
             consumer.settle(first, end, outcome)
         if settlements:

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import functools
 import ipaddress
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -85,10 +86,17 @@ def check_same_origin(request: web.Request) -> None:
         raise HttpError(403, "cross_origin", "another site's pages may not change anything here")
 
 
+@functools.cache
+def _repeatable(shape: type[msgspec.Struct]) -> list[str]:
+    return [each.encode_name for each in msgspec.structs.fields(shape) if each.type == list[str]]
+
+
 def read_query(request: web.Request, shape: Any) -> Any:
     try:
         # An empty value is how forms, and RabbitMQ's console, leave a parameter out.
-        given = {name: value for name, value in request.query.items() if value}
+        given: dict[str, Any] = {name: value for name, value in request.query.items() if value}
+        for name in given.keys() & _repeatable(shape):
+            given[name] = request.query.getall(name)
         return msgspec.convert(given, shape, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise bad_request(f"bad query parameter: {error}") from None

@@ -1,4 +1,4 @@
-"""Prometheus metrics. No label holds a name that a client chose, so their number is bounded."""
+"""Our own totals, for Prometheus. No label holds a name that a client chose."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -11,9 +11,7 @@ from keepwhile.actors.model import records
 from keepwhile.actors.model.vocabulary import Reason, TopicState
 from keepwhile.gateway.core.replica import Replica
 from keepwhile.gateway.http.survey import Survey
-from keepwhile.gateway.http.table import Json, Text
-
-_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+from keepwhile.gateway.http.table import Json
 
 # A row has a process's field, the metric's name and its help. A name in `_total` is a counter.
 _OF_PROCESSES = (
@@ -107,7 +105,7 @@ class _Collected(Collector):
         return self._families
 
 
-def exposition(replica: Replica, seen: Survey, jobs: list[Json]) -> Text:
+def exposition(replica: Replica, seen: Survey, jobs: list[Json]) -> bytes:
     objects = (((kind.__name__.lower(),), replica.count(kind)) for kind in _OBJECTS)
     families = [
         _family("build_info", "The version", ("version",), [((__version__,), 1)]),
@@ -116,4 +114,4 @@ def exposition(replica: Replica, seen: Survey, jobs: list[Json]) -> Text:
         *_of_stores(seen),
         *_of_jobs(jobs),
     ]
-    return Text(_CONTENT_TYPE, [generate_latest(_Collected(families))])
+    return generate_latest(_Collected(families))

@@ -38,7 +38,7 @@ def _responses(route: Route) -> Json:
             response |= _json(_ERROR_REFERENCE)
         elif status in (200, 202):
             text: Json = {"content": {"text/plain": {}}}
-            response |= text if route.path == "/metrics" else _json({})
+            response |= text if route.path.startswith("/metrics") else _json({})
     return responses
 
 

@@ -1,5 +1,6 @@
 """Records in the shapes that RabbitMQ's API and its definitions files share."""
 
+from keepwhile.actors.host.settings import Settings
 from keepwhile.actors.model import records
 from keepwhile.actors.model.nodes import Nodes
 from keepwhile.gateway.core.replica import Replica
@@ -76,3 +77,8 @@ def default_policy(definition: Json) -> records.Parameter:
 def parameters(replica: Nodes, component: str) -> list[records.Parameter]:
     found = (each for _, each in replica.all(records.Parameter) if each.component == component)
     return sorted(found, key=lambda each: each.name)
+
+
+def cluster_name(replica: Replica, settings: Settings) -> str:
+    given = replica.at(records.Parameter, "parameter", "", GLOBAL, "cluster_name")
+    return str(given.value) if given else settings.cluster_name

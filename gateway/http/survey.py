@@ -35,6 +35,9 @@ class Survey(NamedTuple):
     def of_gateways(self, field: str) -> int:
         return sum(facts[field] for facts in self.gateways.values())
 
+    def traffic(self, field: str) -> int:
+        return sum(facts["traffic"][field] for facts in self.gateways.values())
+
     def of_stores(self, field: str) -> dict[str, int]:
         """Adds up one of the stores' tables of counts."""
         total: Counter[str] = Counter()

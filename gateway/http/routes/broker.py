@@ -1,4 +1,4 @@
-"""The broker as a whole: overview, processes, metrics and this API's description."""
+"""The broker as a whole: overview, processes and this API's description."""
 
 import platform
 from operator import attrgetter
@@ -7,35 +7,53 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from keepwhile import __version__
-from keepwhile.actors.link.commands import Call, Status
+from keepwhile.actors.host.memory import alarm_bytes
+from keepwhile.actors.link.commands import Status
 from keepwhile.actors.model.matchers import DELAYED, MATCHERS
 from keepwhile.actors.model.records import Binding, Exchange, Parameter, Topic, Vhost
 from keepwhile.actors.model.vocabulary import TopicState
 from keepwhile.gateway.core.product import RABBITMQ_VERSION
 from keepwhile.gateway.http import counters, openapi, shapes
 from keepwhile.gateway.http.context import Context
-from keepwhile.gateway.http.survey import listeners, survey
-from keepwhile.gateway.http.table import Json, Role, Text, named, route
+from keepwhile.gateway.http.survey import Survey, listeners, survey
+from keepwhile.gateway.http.table import Json, Role, named, route
 
 # rabbitmqadmin reads it into 32 bits.
 _UPTIME_MS_MAX = (1 << 32) - 1
-# Clients require these, but only connections are counted.
-_CHURN = ("channel_closed", "channel_created", "queue_created", "queue_declared", "queue_deleted")
+# RabbitMQ's names for what the gateways count.
+_MESSAGE_STATS = {
+    "confirm": "confirmed",
+    "deliver": "delivered_manual_ack",
+    "deliver_no_ack": "delivered_auto_ack",
+    "get": "got_manual_ack",
+    "get_no_ack": "got_auto_ack",
+    "get_empty": "got_nothing",
+    "drop_unroutable": "dropped",
+    "return_unroutable": "returned",
+}
+
+
+def _churn(seen: Survey) -> dict[str, int]:
+    with_tree = [store for store in seen.stores if store.gauges["tree"]]
+    return {
+        "connection_created": seen.of_gateways("connections_opened"),
+        "connection_closed": seen.of_gateways("connections_closed"),
+        "channel_created": seen.traffic("channels_opened"),
+        "channel_closed": seen.traffic("channels_closed"),
+        "queue_declared": seen.traffic("queues_declared"),
+        "queue_created": sum(store.topics_created for store in with_tree),
+        "queue_deleted": sum(store.topics_deleted for store in with_tree),
+    }
 
 
 class NameBody(Struct):
     name: Annotated[str, Meta(min_length=1, max_length=255)]
 
 
-def _cluster_name(context: Context) -> str:
-    given = context.replica.at(Parameter, "parameter", "", shapes.GLOBAL, "cluster_name")
-    return str(given.value) if given else context.core.settings.cluster_name
-
-
 @route("GET", "/api/cluster-name")
 async def get_cluster_name(context: Context) -> Json:
     """The global parameter `cluster_name`, or else the setting."""
-    return {"name": _cluster_name(context)}
+    return {"name": shapes.cluster_name(context.replica, context.core.settings)}
 
 
 @route("PUT", "/api/cluster-name", 204, role=Role.ADMINISTRATOR)
@@ -60,11 +78,6 @@ async def overview(context: Context) -> Json:
         sum(store.ready for store in seen.stores),
         sum(store.unacknowledged for store in seen.stores),
     )
-    opened = seen.of_gateways("connections_opened")
-    churn = dict.fromkeys(_CHURN, 0) | {
-        "connection_created": opened,
-        "connection_closed": opened - seen.of_gateways("connections"),
-    }
     python = f"Python {platform.python_version()}"
     return {
         "product_name": "Keepwhile",
@@ -73,7 +86,7 @@ async def overview(context: Context) -> Json:
         "rabbitmq_version": RABBITMQ_VERSION,
         "erlang_version": python,
         "erlang_full_version": python,
-        "cluster_name": _cluster_name(context),
+        "cluster_name": shapes.cluster_name(replica, core.settings),
         "node": core.name,
         "rates_mode": "basic",
         "disable_stats": False,
@@ -96,9 +109,11 @@ async def overview(context: Context) -> Json:
         },
         "queue_totals": rates.detailed("backlog", backlog, may_fall=True),
         "message_stats": rates.detailed(
-            "messages", counters.counters(*(store.counts for store in seen.stores))
+            "messages",
+            counters.counters(*(store.counts for store in seen.stores))
+            | {name: seen.traffic(field) for name, field in _MESSAGE_STATS.items()},
         ),
-        "churn_rates": rates.detailed("churn", churn),
+        "churn_rates": rates.detailed("churn", _churn(seen)),
         "now_ms": core.clock.now_ms(),
         "alarms": seen.alarms,
         "topic_states": seen.of_stores("states"),
@@ -153,7 +168,7 @@ async def list_nodes(context: Context) -> list[Json]:
             "fd_total": process.get("connections_max", 0),
             "proc_total": 0,
             "mem_used": process.get("rss_bytes", 0),
-            "mem_limit": settings.memory_alarm_bytes or psutil.virtual_memory().total,
+            "mem_limit": alarm_bytes(settings),
             "mem_alarm": any("memory" in alarm for alarm in seen.alarms),
             "disk_free": disk_free,
             "disk_free_limit": settings.disk_free_min_bytes,
@@ -181,16 +196,6 @@ async def get_node_memory(context: Context, name: str) -> Json:
     if not node["running"]:
         return {"memory": "not_available"}
     return {"memory": {"strategy": "rss", "total": {"rss": node["mem_used"]}}}
-
-
-@route("GET", "/metrics", role=Role.MONITORING)
-async def get_metrics(context: Context) -> Text:
-    """All processes' metrics, for Prometheus."""
-    from keepwhile.gateway.http import metrics
-
-    jobs = context.core.ask(Call("scheduler", "jobs"))
-    seen = await survey(context.core)
-    return metrics.exposition(context.replica, seen, next(filter(None, (await jobs).values()), []))
 
 
 @route("GET", "/api/openapi.json", role=Role.ANYONE)

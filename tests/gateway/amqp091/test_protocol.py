@@ -233,6 +233,12 @@ def test_another_protocol_is_told_ours(broker):
         assert wire.input.read() == b"AMQP\x00\x00\x09\x01"
 
 
+def test_the_header_of_amqp_0_9_is_greeted(broker):
+    with Wire(broker.amqp_port) as wire:
+        wire.send(b"AMQP\x01\x01\x00\x09")
+        assert wire.read().name == "Connection.Start"
+
+
 def test_heartbeats_are_sent_and_silence_ends_the_connection(broker):
     with Wire(broker.amqp_port) as wire:
         wire.open(heartbeat=1)

@@ -1,15 +1,16 @@
-"""Starts both brokers, plays each seed on both, and exits with 1 if any of them differs."""
+"""Starts both brokers, does the same to both, and exits with 1 if anything differs."""
 
 import argparse
 import sys
 import time
 from contextlib import ExitStack, closing
 
-from bench.brokers.peers import RabbitMQ
 from bench.errors import BenchError
 from keepwhile.testing import Broker
+from tests.system.differential import dialogues, management
 from tests.system.differential.operations import Generator
 from tests.system.differential.player import Player
+from tests.system.differential.rabbitmq import ManagedRabbitMQ
 
 # Dead-lettering and deliveries are not done when an operation is answered.
 SETTLE_SECONDS = 2
@@ -50,28 +51,60 @@ def report(seed, operations, theirs, ours, verbose):
             print(f"  {name}\n    RabbitMQ:  {theirs.get(name)}\n    Keepwhile: {ours.get(name)}")
 
 
+def compare_sequences(their_ports, keepwhile, options):
+    urls = f"amqp://guest:guest@127.0.0.1:{their_ports['amqp']}/%2F", keepwhile.amqp_url
+    differing = 0
+    for seed in range(options.first_seed, options.first_seed + options.seeds):
+        if difference := first_difference(seed, options.length, urls):
+            differing += 1
+            report(seed, *difference, options.verbose)
+        else:
+            print(f"seed {seed} agrees", flush=True)
+    return differing
+
+
+def compare_management(their_ports, keepwhile, _options):
+    found = list(management.differences(their_ports["http"], keepwhile.http_port))
+    for request, problems in found:
+        print(*(str(part)[:SHOWN_CHARACTERS] for part in request))
+        print(*(f"    {problem}" for problem in problems), sep="\n")
+    return len(found)
+
+
+def compare_dialogues(their_ports, keepwhile, _options):
+    our_ports = {"amqp": keepwhile.amqp_port, "stomp": keepwhile.stomp_port}
+    found = list(dialogues.differences(their_ports, our_ports))
+    for name, theirs, ours in found:
+        print(f"{name}\n    RabbitMQ:  {theirs}\n    Keepwhile: {ours}")
+    return len(found)
+
+
+PARTS = {
+    "management": compare_management,
+    "dialogues": compare_dialogues,
+    "sequences": compare_sequences,
+}
+
+
 def main():
     parser = argparse.ArgumentParser("python -m tests.system.differential", description=__doc__)
+    parser.add_argument("--only", choices=PARTS, help="run just this part")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, default=30, help="how many sequences to play")
     parser.add_argument("--length", type=int, default=100, help="random operations per sequence")
     parser.add_argument("--verbose", action="store_true", help="list all that led to a difference")
     options = parser.parse_args()
-    differing = 0
+    total = 0
     with ExitStack() as stack:
-        keepwhile = stack.enter_context(Broker())
-        rabbitmq = RabbitMQ()
+        keepwhile = stack.enter_context(Broker(identify_as_rabbitmq=True))
+        rabbitmq = ManagedRabbitMQ()
         stack.callback(rabbitmq.destroy)
         rabbitmq.start()
-        urls = f"amqp://guest:guest@127.0.0.1:{rabbitmq.ports['amqp']}/%2F", keepwhile.amqp_url
-        for seed in range(options.first_seed, options.first_seed + options.seeds):
-            if difference := first_difference(seed, options.length, urls):
-                differing += 1
-                report(seed, *difference, options.verbose)
-            else:
-                print(f"seed {seed} agrees", flush=True)
-        print(f"{differing} of {options.seeds} sequences differ from RabbitMQ {rabbitmq.version}")
-    return 1 if differing else 0
+        for part in [options.only] if options.only else PARTS:
+            differing = PARTS[part](rabbitmq.ports, keepwhile, options)
+            print(f"{part}: {differing} differ from RabbitMQ {rabbitmq.version}", flush=True)
+            total += differing
+    return 1 if total else 0
 
 
 if __name__ == "__main__":

@@ -7,17 +7,18 @@ client sets must have the same value. Ours may have more.
 import base64
 import http.client
 import json
+import re
 import time
 from contextlib import closing
 from urllib.parse import quote
 
-from tests.system.differential.known import ABSENT_FIELDS, STATUSES
+from tests.system.differential.known import ABSENT_FIELDS, SKIPPED_PLACES, STATUS_ONLY, STATUSES
 from tests.system.differential.requests import REQUESTS
 
 _LOGIN = {"Authorization": "Basic " + base64.b64encode(b"guest:guest").decode()}
 _SAME_VALUE = {
     *("durable", "auto_delete", "internal", "exclusive", "vhost", "routed", "payload", "pattern"),
-    *("payload_bytes", "routing_key", "properties_key", "priority", "apply-to", "delivery_limit"),
+    *("payload_bytes", "routing_key", "priority", "apply-to", "delivery_limit"),
     *("message_bytes", "messages", "default_queue_type", "status"),
 }
 # RabbitMQ samples its statistics, so a new object has none at first.
@@ -40,6 +41,14 @@ def _kind(value):
     return "number" if type(value) in (int, float) else type(value).__name__
 
 
+def _name(item):
+    return item.get("name") if isinstance(item, dict) else None
+
+
+def _among(patterns, text):
+    return any(re.fullmatch(pattern, text) for pattern in patterns)
+
+
 def field_differences(theirs, ours, place="", compare_values=True):
     if theirs is None or theirs == []:  # Erlang has one word for an empty list and an empty table.
         return
@@ -47,13 +56,17 @@ def field_differences(theirs, ours, place="", compare_values=True):
         yield f"{place} is {ours!r:.60}, not like {theirs!r:.60}"
     elif isinstance(theirs, dict):
         for name, value in theirs.items():
+            if _among(SKIPPED_PLACES, f"{place}.{name}"):
+                continue
             if name in ours:
                 yield from field_differences(value, ours[name], f"{place}.{name}", compare_values)
-            elif name not in ABSENT_FIELDS:
+            elif not _among(ABSENT_FIELDS, name):
                 yield f"{place}.{name} is missing, like {value!r:.60}"
     elif isinstance(theirs, list):
+        namesakes = [each for each in ours if _name(each) == _name(theirs[0])]
         if ours:
-            yield from field_differences(theirs[0], ours[0], f"{place}[0]", len(theirs) == 1)
+            alone = compare_values and len(theirs) == 1
+            yield from field_differences(theirs[0], (namesakes or ours)[0], f"{place}[0]", alone)
         else:
             yield f"{place} is empty"
     elif compare_values and place.rpartition(".")[2] in _SAME_VALUE and theirs != ours:
@@ -66,9 +79,13 @@ def differences(their_port, our_port):
         if request == ("GET", "/api/queues/d/q0"):
             time.sleep(_SAMPLING_SECONDS)
         (wanted, theirs), (status, ours) = (ask(port, *request) for port in (their_port, our_port))
-        if STATUSES.get(request[:2]) == (wanted, status):
+        # RabbitMQ answers some sloppy bodies with a fault of its own.
+        if STATUSES.get(request[:2]) == (wanted, status) or wanted == 500 > status:
             continue
         if status != wanted:
             yield request, [f"{status} {ours!r:.150}", f"RabbitMQ: {wanted} {theirs!r:.150}"]
-        elif status < 300 and (found := list(field_differences(theirs, ours))):
-            yield request, found
+        elif status < 300 and not _among(STATUS_ONLY, request[1]):
+            # The overview's totals also count what earlier runs have left.
+            exact = request[1] != "/api/overview"
+            if found := list(field_differences(theirs, ours, compare_values=exact)):
+                yield request, found

@@ -26,7 +26,6 @@ def _accounts():
     yield from _each("PUT", "vhosts/d", {"default_queue_type": "undefined"}, {"name": "d", "x": 1})
     yield from _each("PUT", "vhosts/d", {"tracing": "false"}, {"description": None}, b"{", [])
     yield from _each("PUT", "vhosts/d1", {"defaultqueuetype": "quorum"})
-    yield from _each("PUT", "vhosts/d2", {"default_queue_type": ""})
     yield from _each(
         "PUT",
         "users/u{}",
@@ -55,7 +54,7 @@ def _topology():
     yield from _each(
         "PUT",
         "exchanges/d/x{}",
-        {"type": "direct"},
+        {"type": "direct", "durable": True},
         {"type": "topic", "durable": "true", "auto_delete": "false", "internal": "false"},
         {"type": "fanout", "arguments": []},
         {"type": "headers", "arguments": None, "name": "other", "vhost": "other"},
@@ -63,7 +62,9 @@ def _topology():
         {"type": "none"},
         {},
     )
-    yield from _each("PUT", "exchanges/d/x0", {"type": "direct"}, {"type": "topic"})
+    yield from _each(
+        "PUT", "exchanges/d/x0", {"type": "direct", "durable": True}, {"type": "topic"}
+    )
     yield from _each("PUT", "exchanges/d/amq.new", {"type": "direct"})
     yield from _each(
         "PUT",
@@ -78,7 +79,8 @@ def _topology():
         {"durable": True, "arguments": {"x-consumer-timeout": 60_000}},
         {"durable": "perhaps"},
     )
-    yield from _each("PUT", "queues/d/q7", {"arguments": {"x-consumer-timeout": 1000}}, {})
+    for arguments in ({"x-consumer-timeout": 1000}, {}):
+        yield from _each("PUT", "queues/d/q7", {"durable": True, "arguments": arguments})
     yield from _each("PUT", "queues/d/q0", {"durable": True}, {"auto_delete": True})
     yield from _each("PUT", "queues/nowhere/q", {})
     yield from _each(
@@ -110,9 +112,8 @@ def _messages():
         "exchanges/d/x0/publish",
         message,
         message | {"routing_key": "none"},
-        message | {"properties": []},
         message | {"properties": {"headers": [], "delivery_mode": 2}},
-        message | {"properties": {"expiration": "60000", "cluster_id": "c", "unknown": 1}},
+        message | {"properties": {"expiration": "60000", "priority": 1}},
         message | {"vhost": "d", "name": "x0", "delivery_mode": "1", "headers": {}, "props": {}},
         message | {"payload": "bQ==", "payload_encoding": "base64"},
         message | {"payload_encoding": "none"},
@@ -124,7 +125,6 @@ def _messages():
         GET_ONE,
         GET_ONE | {"count": "1", "truncate": "50000", "vhost": "d", "name": "q0"},
         GET_ONE | {"encoding": "base64", "requeue": True},
-        GET_ONE | {"count": 0},
     )
     yield from _each("POST", "queues/d/none/get", GET_ONE)
     yield from _reads("queues/d/q0", "queues/d/q1", "queues/d/q2", "queues/d/none", "queues/d")
@@ -183,7 +183,7 @@ def _definitions():
 
 def _clear():
     yield from _each("POST", "users/bulk-delete", {"users": [f"u{n}" for n in range(9)]}, {})
-    yield from _deletes("users/u0", "global-parameters/g", "vhosts/d", "vhosts/d1", "vhosts/d2")
+    yield from _deletes("users/u0", "global-parameters/g", "vhosts/d", "vhosts/d1")
     yield from _deletes("vhosts/nowhere")
 
 

@@ -93,7 +93,8 @@ def definitions(scene, count):
 def many_queues(scene, count):
     """With many queues, monitors poll, a policy changes and the store restarts."""
     _import_queues(scene, count)
-    for path in ("/metrics", "/api/queues", "/api/queues?page=1&page_size=100&sort=messages"):
+    deepest = "/api/queues?page=1&page_size=100&sort=messages"
+    for path in ("/metrics", "/metrics/per-object", "/api/queues", deepest):
         scene.http("GET", path)
     policy = {"pattern": "^queue-", "definition": {"max-length": 10}}
     scene.http("PUT", "/api/policies/%2F/all", policy)
