@@ -6,6 +6,7 @@ import time
 import weakref
 
 from keepwhile.actors.host.settings import MIB, Settings
+from keepwhile.actors.host.tuning import return_free_memory
 from keepwhile.gateway.core.memory import watch_memory
 from keepwhile.gateway.core.session import Session
 from tests.gateway.core.rig import Lines, with_gateway
@@ -175,9 +176,12 @@ async def test_clients_that_never_read_cannot_overspend_the_budget_for_output(ga
 async def test_a_gateway_that_has_grown_too_much_defers_publishes_until_it_shrinks(gateway):
     await gateway.declare("q")
     core = gateway.core
+    # What earlier tests left behind would otherwise be freed later, and hide the growth.
+    gc.collect()
+    return_free_memory()
     core.spawn(watch_memory(Settings(memory_alarm_bytes=32 * MIB), "g", core.all_alarms.set_own))
     await asyncio.sleep(1)
-    ballast = b"x" * (64 * MIB)
+    ballast = b"x" * (128 * MIB)
     await asyncio.sleep(1)
     socket = gateway.connect("login", "publish q m")
     await asyncio.sleep(5)
