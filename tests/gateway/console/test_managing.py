@@ -90,3 +90,19 @@ def test_a_shovel_is_made_watched_and_removed(console, api):
     expect(console.dialog).to_contain_text("shovel mover")
     console.confirm()
     assert api.get("/api/bridges/~") == []
+
+
+def test_limits_and_operator_policies_are_set_and_lifted(console, api):
+    console.open("vhosts")
+    console.press("Set a limit")
+    console.page.get_by_role("combobox", name="Limit").select_option("max-queues")
+    console.confirm(value="0")
+    assert api.status("PUT", "/api/queues/~/q", {}) >= 400
+    press_in_row(console, "Limits", api.vhost, "Remove")
+    console.confirm()
+    api.declare("q")
+    console.open("policies")
+    console.press("New operator policy")
+    console.confirm(name="cap", pattern=".*", definition='{"max-length": 1}')
+    api.publish("q", "a", "b")
+    assert api.peek("q") == ["b"]

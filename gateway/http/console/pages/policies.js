@@ -25,12 +25,21 @@ import {
 } from "../widgets.js";
 
 const APPLY_TO = ["all", "queues", "classic_queues", "quorum_queues", "streams", "exchanges"];
-const KINDS = [{ subject: "policies", title: "Policies", noun: "policy", tag: "policymaker" }];
+const KINDS = [
+  { subject: "policies", title: "Policies", noun: "policy", tag: "policymaker" },
+  {
+    subject: "operator-policies",
+    title: "Operator policies",
+    noun: "operator policy",
+    tag: "administrator",
+    usual: { "apply-to": "queues" },
+  },
+];
 
 const definitionField = (value) =>
   field("Definition", jsonInput("definition", '{"max-length": 1000}', jsonText(value)));
 
-function edit(view, { subject, noun }, row) {
+function edit(view, { subject, noun, usual }, row) {
   const priority = input("priority", { type: "number", required: true, value: row?.priority ?? 0 });
   ask(view, {
     title: row ? `Edit ${noun} ${row.name}` : `New ${noun}`,
@@ -41,7 +50,7 @@ function edit(view, { subject, noun }, row) {
         "Pattern",
         input("pattern", { required: true, value: row?.pattern, placeholder: "^orders" }),
       ),
-      field("Applies to", select({ name: "apply-to" }, APPLY_TO, row?.["apply-to"])),
+      field("Applies to", select({ name: "apply-to" }, APPLY_TO, (row ?? usual)?.["apply-to"])),
       field("Priority", priority, "Of those that match a name, only the highest applies."),
       definitionField(row?.definition),
     ],

@@ -1,5 +1,6 @@
 import { create, send, session } from "../api.js";
 import { ask, askToDelete, field, input } from "../dialogs.js";
+import { limitsCard } from "../limits.js";
 import { permissionsCard } from "../permissions.js";
 import {
   actions,
@@ -79,5 +80,6 @@ export function users(view) {
     card("All users", list.element, filter),
     permissionsCard(view, "permissions"),
     permissionsCard(view, "topic-permissions"),
+    limitsCard(view, "user"),
   ];
 }

@@ -1,5 +1,6 @@
 import { create, send } from "../api.js";
 import { ask, askToDelete, field, input } from "../dialogs.js";
+import { limitsCard } from "../limits.js";
 import {
   actions,
   badge,
@@ -74,5 +75,6 @@ export function vhosts(view) {
       button("New vhost", () => askToCreate(view), "primary"),
     ),
     card("All vhosts", list.element, filter),
+    limitsCard(view, "vhost"),
   ];
 }
