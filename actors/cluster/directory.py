@@ -10,6 +10,8 @@ from keepwhile.actors.cluster.database import Unreachable as Unreachable
 from keepwhile.actors.cluster.map import FORMAT_VERSION, ClusterMap
 
 LEASE_SECONDS = 5.0
+# A store that is merely slow keeps its connection. Without one its lease lasts only this long.
+ABSENT_LEASE_SECONDS = 1.5
 
 SCHEMA = """
 CREATE TABLE keepwhile_cluster (format integer NOT NULL, map text NOT NULL);
@@ -27,13 +29,21 @@ AND usename = current_user AND application_name IN (
 )
 """
 _EXPIRY = f"clock_timestamp() + interval '{LEASE_SECONDS} seconds'"
+_READ_MAP = f"""
+SELECT map, array(
+    SELECT term FROM keepwhile_leases
+    WHERE CASE WHEN expires < {_EXPIRY} - interval '{ABSENT_LEASE_SECONDS} seconds' THEN
+        expires < clock_timestamp() OR NOT EXISTS (
+            SELECT FROM pg_stat_activity
+            WHERE datname = current_database() AND application_name = 'keepwhile term ' || term
+        )
+    END
+) FROM keepwhile_cluster
+"""
 
 
 def _read_map(connection: Connection) -> tuple[ClusterMap, list[str]]:
-    ((text, expired),) = connection.execute(
-        "SELECT map, array(SELECT term FROM keepwhile_leases WHERE expires < clock_timestamp())"
-        " FROM keepwhile_cluster"
-    )
+    ((text, expired),) = connection.execute(_READ_MAP)
     cluster = msgspec.json.decode(text, type=ClusterMap)
     return cluster, [name for name, each in cluster.members.items() if each.term in expired]
 

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from keepwhile.actors.cluster.directory import LEASE_SECONDS, Directory, Unreachable
+from keepwhile.actors.cluster.directory import ABSENT_LEASE_SECONDS, Directory, Unreachable
 from keepwhile.actors.cluster.map import ClusterMap, Member, Share, bundle_of
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.store.storage import OutcomeUnknown
@@ -15,9 +15,9 @@ from keepwhile.store.storage import OutcomeUnknown
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1
-_RENEW_SECONDS = LEASE_SECONDS / 5
+_RENEW_SECONDS = ABSENT_LEASE_SECONDS / 3
 # A store that lost the database for this long gives the others as long to find it again too.
-_OUTAGE_SECONDS = 1.5 * _RENEW_SECONDS
+_OUTAGE_SECONDS = 1.5
 
 
 class Membership:
@@ -72,7 +72,7 @@ class Membership:
 
     def check_lease(self) -> None:
         """Before anything leaves: a store that stood still may have been replaced meanwhile."""
-        if time.monotonic() - self._renewed_at > LEASE_SECONDS - _RENEW_SECONDS:
+        if time.monotonic() - self._renewed_at > ABSENT_LEASE_SECONDS - _RENEW_SECONDS / 2:
             self._renew()
 
     def keep_alive(self) -> None:

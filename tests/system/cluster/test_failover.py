@@ -13,6 +13,7 @@ from keepwhile.actors.link.sockets import open_socket
 from keepwhile.client import Client
 from tests.harness.cluster import (
     await_shares,
+    begin_term,
     owner,
     queue_on,
     stores,
@@ -109,3 +110,34 @@ def test_up_runs_several_stores(database, tmp_path):
         assert not shell.ready()
         assert "WARNING" not in shell.log()
         assert "ERROR" not in shell.log()
+
+
+def test_a_lease_is_cut_short_only_when_its_store_has_no_connection(database):
+    from keepwhile.actors.cluster.directory import (
+        _READ_MAP,
+        ABSENT_LEASE_SECONDS,
+        LEASE_SECONDS,
+        Directory,
+    )
+    from keepwhile.store.storage.postgres import PostgresStorage
+    from keepwhile.store.storage.postgres_schema import prepare
+
+    prepare(database)
+    with closing(Directory(database)) as directory:
+        term = begin_term(directory)
+
+        def lapsed(seconds_since_renewal):
+            """One message sets the age and asks, so no stall of this test can add to it."""
+            left = f"interval '{LEASE_SECONDS - seconds_since_renewal} s'"
+            with directory._database.trying() as connection:
+                age = f"UPDATE keepwhile_leases SET expires = clock_timestamp() + {left};"
+                results = connection.execute(age + _READ_MAP)
+                results.nextset()
+                return results.fetchone()[1] == [term]
+
+        with closing(PostgresStorage(database, term)) as storage:
+            assert not storage.database.connection.closed
+            assert not lapsed(ABSENT_LEASE_SECONDS + 0.1)
+            assert lapsed(LEASE_SECONDS + 0.1)
+        eventually(lambda: lapsed(ABSENT_LEASE_SECONDS + 0.1), 60)
+        assert not lapsed(0)
