@@ -18,7 +18,9 @@ _POLL_SECONDS = 0.3
 _STREAM_QUIET_SECONDS = 3
 # How long a broker may be away, and how long one may refuse or never have answered.
 _OUTAGE_SECONDS, _REFUSAL_SECONDS = 120, 5
-_REFUSAL = re.compile("ACCESS_REFUSED|NOT_ALLOWED|PRECONDITION_FAILED|maximum length|is its queue")
+_REFUSAL = re.compile(
+    "ACCESS_REFUSED|NOT_ALLOWED|PRECONDITION_FAILED|maximum length|is its queue|cannot pass"
+)
 _GONE = re.compile("the (source|destination) queue .* does not exist", re.DOTALL)
 _HELD_BYTES, _PREFETCH_MAX = 8 * 1024 * 1024, 1000
 # This global parameter says how far each stream has been copied.

@@ -1,7 +1,9 @@
 """The one way in which a bridge moves messages: send, wait for the confirm, acknowledge."""
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from keepwhile.gateway.bridges.ends import (
@@ -11,6 +13,7 @@ from keepwhile.gateway.bridges.ends import (
     End,
     Parcel,
     QueueEnd,
+    cannot_pass,
 )
 from keepwhile.gateway.bridges.runner import Runner
 from keepwhile.gateway.bridges.uris import Uri
@@ -45,7 +48,8 @@ class Bridge(Runner):
         self._attempts = 0
         self._moved = 0
         self._looped = 0
-        self._sending = 0
+        # By source, what has been taken from its inbox: not yet converted, and not yet confirmed.
+        self._in_hand: dict[End, tuple[deque[Parcel], list[Parcel]]] = {}
 
     async def report(self) -> dict[str, Any]:
         lag = None
@@ -54,7 +58,9 @@ class Bridge(Runner):
             if (await asyncio.wait([asked], timeout=_LAG_SECONDS))[0] and not asked.exception():
                 lag = asked.result()
             asked.cancel()
-        pending = self._sending + sum(len(end.inbox) for end in self._ends)
+        pending = sum(
+            len(end.inbox) + sum(map(len, self._in_hand.get(end, ()))) for end in self._ends
+        )
         counts = {"moved": self._moved, "looped": self._looped, "pending": pending, "lag": lag}
         return self.health() | counts
 
@@ -68,6 +74,7 @@ class Bridge(Runner):
         finally:
             self._attempts += 1
             self._reading = None
+            self._in_hand.clear()
             while self._ends:
                 self._ends.pop().close()
 
@@ -96,26 +103,39 @@ class Bridge(Runner):
     async def _move_batch(
         self, source: End, destination: End, convert: Convert, count_max: int = BATCH_MESSAGES_MAX
     ) -> None:
+        """A message that cannot pass is held. Returning it could use up its delivery limit."""
         await source.wait()
+        taken = deque(source.take(count_max))
         batch: list[Parcel] = []
-        for parcel in source.take(count_max):
-            if convert(parcel):
+        self._in_hand[source] = taken, batch
+        while taken or batch:
+            problem = self._convert_into(batch, taken, source, convert)
+            count = len(batch)
+            if batch:
+                refused = await self._to_the_end(self._hand_over(source, destination, batch))
+                batch[:] = [parcel for parcel in batch if parcel in refused]
+                problem = refused[batch[0]] if batch else problem
+            if problem is not None:
+                await self._held_up(problem, len(batch) < count)
+        self._succeeded()
+
+    def _convert_into(
+        self, batch: list[Parcel], taken: deque[Parcel], source: End, convert: Convert
+    ) -> str | None:
+        """Stops at a message that cannot be converted, and returns why."""
+        while taken:
+            parcel = replace(taken[0])
+            try:
+                goes = convert(parcel)
+            except Exception as error:
+                return cannot_pass(error)
+            taken.popleft()
+            if goes:
                 batch.append(parcel)
             else:
                 self._looped += 1
                 source.acknowledge([parcel])
-        self._sending += len(batch)
-        try:
-            while batch:
-                refused = await self._to_the_end(self._hand_over(source, destination, batch))
-                confirmed = len(batch) - len(refused)
-                self._sending -= confirmed
-                batch = [parcel for parcel in batch if parcel in refused]
-                if batch:
-                    await self._held_up(refused[batch[0]], confirmed > 0)
-        finally:
-            self._sending -= len(batch)
-        self._succeeded()
+        return None
 
     async def _hand_over(
         self, source: End, destination: End, batch: list[Parcel]

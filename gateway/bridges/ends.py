@@ -20,6 +20,10 @@ class Broken(Exception):
     """An attempt cannot go on. The text is shown, so it never holds a password."""
 
 
+def cannot_pass(error: Exception) -> str:
+    return f"a message cannot pass: {str(error) or type(error).__name__}"
+
+
 @dataclass(slots=True, eq=False)
 class Parcel:
     """One message, in the encoding of its bridge's protocol."""

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 from keepwhile.actors.link.commands import Delete, Import, NamedBinding, Put
 from keepwhile.actors.model.messages import Facts, Messages
 from keepwhile.actors.model.records import Binding, Permission, Topic
-from keepwhile.actors.model.vocabulary import Encoding, Refused
+from keepwhile.actors.model.vocabulary import LANE_SHIFT, Encoding, Outcome, Refused
 from keepwhile.gateway.bridges import amqp_content
-from keepwhile.gateway.bridges.ends import BATCH_BYTES_MAX, Parcel, QueueEnd, Table
+from keepwhile.gateway.bridges.ends import BATCH_BYTES_MAX, Parcel, QueueEnd, Table, cannot_pass
 from keepwhile.gateway.bridges.uris import Uri
 from keepwhile.gateway.core.access import Peer, Right, Rights
 from keepwhile.gateway.core.account import PassiveClient
@@ -23,6 +23,7 @@ from keepwhile.gateway.core.receipts import Receipt
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.topology import Topology
 
+_POSITIONS_END = 256 << LANE_SHIFT
 _HELD_BYTES_MAX = 2 * BATCH_BYTES_MAX
 # The broker itself is no client on loopback.
 _PEER = Peer("bridge")
@@ -90,6 +91,10 @@ class LocalEnd(QueueEnd):
             self.session = core.sessions.open(client, user, uri.vhost)
 
     def close(self) -> None:
+        if self._consumer is not None:
+            # Nothing is wrong with these, so they do not count against a delivery limit.
+            self._consumer.cancel()
+            self._consumer.settle(0, _POSITIONS_END, Outcome.RELEASE)
         if hasattr(self, "session"):
             self.session.close()
 
@@ -160,25 +165,33 @@ class LocalEnd(QueueEnd):
         receipts: asyncio.Queue[Receipt] = asyncio.Queue()
         await self.session.leased()
         self.session.check_open()
+        stored: dict[Parcel, tuple[bool, Facts | None]] = {}
+        held: dict[Parcel, str] = {}
+        try:
+            for parcel in parcels:
+                self.session.check_size(len(parcel.body))
+                stored[parcel] = self._dialect.for_store(parcel)
+        except Exception as error:
+            held = dict.fromkeys(parcels[len(stored) :], cannot_pass(error))
         publisher = self.session.publisher(receipts.put_nowait)
         try:
             count = 0
-            for run, messages in self._runs(parcels):
+            for run, messages in self._runs(stored):
                 count += len(run[0].queues) or 1
                 for queue in run[0].queues:
                     publisher.publish_to(self._queue_id(queue), messages, run)
                 if not run[0].queues:
                     publisher.publish(messages, run)
-            return _refusals([await receipts.get() for _ in range(count)])
+            return held | _refusals([await receipts.get() for _ in range(count)])
         finally:
             publisher.close()
 
-    def _runs(self, parcels: list[Parcel]) -> list[tuple[list[Parcel], Messages]]:
-        self.session.check_size(max(len(parcel.body) for parcel in parcels))
-        stored = {parcel: self._dialect.for_store(parcel) for parcel in parcels}
+    def _runs(
+        self, stored: dict[Parcel, tuple[bool, Facts | None]]
+    ) -> list[tuple[list[Parcel], Messages]]:
         runs = []
         for (persistent, _), group in itertools.groupby(
-            parcels, lambda parcel: (stored[parcel][0], parcel.queues)
+            stored, lambda parcel: (stored[parcel][0], parcel.queues)
         ):
             run = list(group)
             facts = [stored[parcel][1] for parcel in run]
@@ -215,8 +228,8 @@ def _refusals(receipts: list[Receipt]) -> dict[Parcel, str]:
         for index, problem in receipt.problems.items():
             parcel: Parcel = receipt.token[index]
             if isinstance(problem, Failed):
-                raise problem.error
-            if isinstance(problem, Rejected):
+                refused[parcel] = problem.error.text
+            elif isinstance(problem, Rejected):
                 refused[parcel] = problem.rejections[0].description
                 queues.setdefault(parcel, []).extend(each.queue for each in problem.rejections)
             elif parcel.queues:

@@ -48,6 +48,29 @@ def test_what_a_full_queue_refuses_stays_at_the_source(here, there, pushes):
     assert destination.bodies("q", 2) + source.bodies("q", 3) == list("abcde")
 
 
+def test_failed_attempts_do_not_use_up_a_delivery_limit(here, there):
+    here.declare("q", delivery_limit=0)
+    here.publish("q", "kept")
+    ends = {"src_uri": here.local, "src_queue": "q", "dest_uri": there.uri}
+    here.shovel("s", **ends, dest_exchange="later", reconnect_delay=0.05)
+    assert "NOT_FOUND" in here.wait_for(state="retrying")[0]["last_error"]
+    there.put("/api/exchanges/~/later", {"type": "fanout"})
+    here.wait_for(state="running", moved=1)
+
+
+@pytest.mark.long
+def test_a_message_that_cannot_pass_is_held_and_those_before_it_arrive(make_broker, there):
+    here = Site(make_broker(message_bytes_max=1000), "/")
+    there.declare("q", delivery_limit=0)
+    there.publish("q", "small", "x" * 1001, "behind")
+    here.shovel("s", src_uri=there.uri, src_queue="q", dest_uri=here.local, dest_queue="q")
+    (row,) = here.wait_for(state="retrying", moved=1, pending=2)
+    assert "message size 1001" in row["last_error"]
+    eventually(lambda: here.bridges()[0]["last_error_ms"] > row["last_error_ms"])
+    assert there.get("/api/queues/~/q")["messages_unacknowledged"] == 2
+    assert here.bodies("q", 1) == ["small"]
+
+
 def test_a_shovel_deletes_itself_after_its_count(here):
     here.declare("q")
     here.publish("q", *"abcde")
