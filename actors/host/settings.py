@@ -1,6 +1,7 @@
 """Every setting, with its default. `settings_file` reads them; docs/settings.md explains them."""
 
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct, field
 
@@ -15,6 +16,16 @@ Seconds = Annotated[float, Meta(gt=0)]
 
 class StartupError(Exception):
     """A process cannot start. The text is one line that names the cause."""
+
+
+def is_safe_url(url: str) -> bool:
+    """Whether nobody on the network can forge what comes from there."""
+    try:
+        scheme, host = urlsplit(url).scheme, urlsplit(url).hostname
+    except ValueError:
+        return False
+    is_here = host in ("localhost", "127.0.0.1", "::1")
+    return bool(host) and (scheme == "https" or (scheme == "http" and is_here))
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -53,6 +64,20 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     websocket_origins: tuple[str, ...] = ()
     proxy_addresses: tuple[str, ...] = ()
     proxy_listeners: tuple[str, ...] = ()
+
+    oauth_issuer: str = ""
+    oauth_jwks_url: str = ""
+    oauth_key_file: str = ""
+    oauth_resource_server_id: str = "rabbitmq"
+    oauth_verify_audience: bool = True
+    oauth_scope_prefix: str | None = None
+    oauth_scope_claims: tuple[str, ...] = ()
+    oauth_scope_aliases: tuple[str, ...] = ()
+    oauth_user_claims: tuple[str, ...] = ()
+    auth_http_url: str = ""
+    auth_http_method: Literal["post", "get"] = "post"
+    auth_http_scopes: tuple[str, ...] = ()
+    identity_ca_file: str = ""
 
     definitions_file: str = ""
     feature_flags: tuple[str, ...] | None = None

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import inspect
 
 from keepwhile.actors.host.logs import one_line
-from keepwhile.actors.host.settings import Settings, StartupError
+from keepwhile.actors.host.settings import Settings, StartupError, is_safe_url
 from keepwhile.actors.host.typed_text import NotUtf8, decode_typed_text
 from keepwhile.actors.model.spelling import closest, did_you_mean
 
@@ -280,6 +280,7 @@ def _check_together(settings: Settings, places: Mapping[str, str]) -> None:
     if settings.default_policy:
         _check_policy(places["default_policy"], settings.default_policy)
     _check_proxies(settings, places)
+    _check_identity(settings, places)
     users: dict[int, str] = {}
     for name, port in listening_ports(settings).items():
         if other := users.get(port):
@@ -299,6 +300,20 @@ def _check_proxies(settings: Settings, places: Mapping[str, str]) -> None:
         if f"{name}_port" not in _FIELDS or name == "store":
             problem = f"proxy_listeners takes names such as amqp and mqtts, not {name!r}"
             raise _error(places["proxy_listeners"], problem)
+
+
+def _check_identity(settings: Settings, places: Mapping[str, str]) -> None:
+    if settings.oauth_jwks_url and settings.oauth_key_file:
+        raise _error(places["oauth_key_file"], "set oauth_key_file or oauth_jwks_url, not both")
+    source = "oauth_jwks_url" if settings.oauth_jwks_url else "oauth_issuer"
+    url = getattr(settings, source)
+    if url and not settings.oauth_key_file and not is_safe_url(url):
+        raise _error(places[source], f"{source} must be an https:// URL, or http:// on localhost")
+    if (url := settings.auth_http_url) and not url.startswith(("http://", "https://")):
+        raise _error(places["auth_http_url"], "auth_http_url must be an http:// or https:// URL")
+    if any("=" not in entry for entry in settings.oauth_scope_aliases):
+        problem = 'each of oauth_scope_aliases must look like "ROLE=SCOPE SCOPE"'
+        raise _error(places["oauth_scope_aliases"], problem)
 
 
 def _check_policy(place: str, definition: dict[str, Any]) -> None:

@@ -278,10 +278,17 @@ class Amqp091Connection(Engine):
         elif self.session is None:
             self._on_handshake_method(method, arguments)
         elif method is methods.CONNECTION_UPDATE_SECRET:
-            # Only a token would need renewing. RabbitMQ ignores a new password too.
-            self._writer.send(methods.CONNECTION_UPDATE_SECRET_OK)
+            self.run(self._update_secret(self.session, arguments[0]))
         elif method not in (methods.CONNECTION_BLOCKED, methods.CONNECTION_UNBLOCKED):
             raise Violation(Reply.COMMAND_INVALID, f"unexpected method {method.name} on channel 0")
+
+    async def _update_secret(self, session: Session, secret: bytes) -> None:
+        try:
+            await session.renew(secret)
+        except Refused as error:
+            raise Violation(Reply.NOT_ALLOWED, error.text) from None
+        if not self.closed:
+            self._writer.send(methods.CONNECTION_UPDATE_SECRET_OK)
 
     def _on_handshake_method(self, method: Method, arguments: list[Any]) -> None:
         handshake = self._handshake

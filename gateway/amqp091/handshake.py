@@ -11,6 +11,7 @@ from keepwhile.gateway.amqp091.methods import Method
 from keepwhile.gateway.amqp091.wire import CHANNELS_MAX, FRAME_BYTES_MAX, Writer
 from keepwhile.gateway.core.access import SASL_MECHANISMS, Peer
 from keepwhile.gateway.core.front import Front
+from keepwhile.gateway.core.identity.visitor import Who
 from keepwhile.gateway.core.message import storable
 from keepwhile.gateway.core.product import product_and_version
 
@@ -40,7 +41,7 @@ class Handshake:
     def __init__(self, front: Front, writer: Writer) -> None:
         self.client_properties: dict[str, Any] = {}
         self.mechanism = ""
-        self.user = ""
+        self.user: Who = ""
         self.channel_max = CHANNELS_MAX
         self.frame_max = FRAME_BYTES_MAX
         self.heartbeat_seconds = 0

@@ -20,6 +20,7 @@ from keepwhile.gateway.amqp10.values import plain, symbol_keyed, symbols
 from keepwhile.gateway.amqp10.wire import AMQP_HEADER, FRAME_BYTES_MAX, FRAME_BYTES_MIN, SASL_HEADER
 from keepwhile.gateway.core.engine import Engine
 from keepwhile.gateway.core.front import Front
+from keepwhile.gateway.core.identity.visitor import Who
 from keepwhile.gateway.core.message import storable
 from keepwhile.gateway.core.product import product_and_version
 
@@ -52,7 +53,8 @@ class Amqp10Connection(Engine):
     def __init__(self, front: Front) -> None:
         super().__init__(front)
         self._stage = _Stage.FIRST_HEADER
-        self._user = self._mechanism = ""
+        self._user: Who = ""
+        self._mechanism = ""
         self._remote = amqp.Open()
         self._frame_max: i64 = FRAME_BYTES_MIN  # It limits the frames that the broker sends.
         self._sessions: dict[int, Amqp10Session] = {}

@@ -112,6 +112,9 @@ async def _perform(session: Session, verb: str, target: str, body: Any) -> tuple
     topology = session.topology
     path, _, query = target.partition("?")
     match verb, path.split("/")[1:] if path.startswith("/") else None:
+        case "PUT", ["auth", "tokens"] if session.rights.visitor and isinstance(body, bytes | str):
+            await session.renew(body.encode() if isinstance(body, str) else body)
+            return 204, None
         case "PUT", ["queues", name]:
             info = await topology.declare_queue(
                 unescape(name),

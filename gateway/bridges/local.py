@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from keepwhile.actors.link.commands import Delete, Import, NamedBinding, Put
 from keepwhile.actors.model.messages import Facts, Messages
-from keepwhile.actors.model.records import Binding, Permission, Topic
+from keepwhile.actors.model.records import Binding, Topic
 from keepwhile.actors.model.vocabulary import LANE_SHIFT, Encoding, Outcome, Refused
 from keepwhile.gateway.bridges import amqp_content
 from keepwhile.gateway.bridges.ends import BATCH_BYTES_MAX, Parcel, QueueEnd, Table, cannot_pass
@@ -43,8 +43,8 @@ AMQP = Dialect(Encoding.AMQP091, amqp_content.from_delivery, amqp_content.for_st
 class _WholeVhost(Rights):
     """As in RabbitMQ, a bridge that names no user may do everything in its vhost."""
 
-    def check_vhost(self) -> Permission:
-        return Permission("", self.vhost, ".*", ".*", ".*")
+    def enters(self) -> bool:
+        return True
 
     def allows(self, right: Right, name: str) -> bool:
         return True

@@ -5,22 +5,27 @@ import ipaddress
 import re
 import select
 import time
+from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from keepwhile.actors.host.settings import Settings
 from keepwhile.actors.model import passwords, patterns
 from keepwhile.actors.model.patterns import Pattern
-from keepwhile.actors.model.records import Permission, TopicPermission, User, Vhost
+from keepwhile.actors.model.records import Exchange, Permission, TopicPermission, User, Vhost
 from keepwhile.actors.model.vocabulary import MQTT_SESSION_PREFIX, MQTT_SHARED_PREFIX, Code, Refused
+from keepwhile.gateway.core.identity import visitor
+from keepwhile.gateway.core.identity.visitor import Visitor, Who
 from keepwhile.gateway.core.message import TOPIC_EXCHANGE
 from keepwhile.gateway.core.password_checks import PasswordChecks
 from keepwhile.gateway.core.replica import Replica
 
-Right = Literal["configure", "write", "read"]
+Right = visitor.Right
 
 SASL_MECHANISMS = ("EXTERNAL", "PLAIN", "ANONYMOUS")
 
+# A JWT begins with a JSON object in base 64.
+_JWT = re.compile(rb"e[wy][\w-]+\.[\w-]+\.[\w-]*")
 _MQTT_QUEUES = (MQTT_SESSION_PREFIX, MQTT_SHARED_PREFIX)
 _ANY_KEY = (".*", "^.*", ".*$", "^.*$")
 
@@ -66,6 +71,17 @@ class Logins:
         self._settings = settings
         self._replica = replica
         self._checks = PasswordChecks(time.monotonic)
+        self._read_token: Callable[[bytes], Awaitable[Visitor]] | None = None
+        self._ask_service: Callable[[str, bytes], Awaitable[Visitor]] | None = None
+        # Their libraries take long to load, so only a gateway that needs them does.
+        if settings.oauth_issuer or settings.oauth_jwks_url or settings.oauth_key_file:
+            from keepwhile.gateway.core.identity.tokens import Tokens
+
+            self._read_token = Tokens(settings).read
+        if settings.auth_http_url:
+            from keepwhile.gateway.core.identity.service import LoginService
+
+            self._ask_service = LoginService(settings).check
 
     def sasl_mechanisms(self, peer: Peer) -> list[str]:
         """Only those that can work: clients pick from the list by their own preference."""
@@ -74,7 +90,7 @@ class Logins:
             offered.append("ANONYMOUS")
         return offered
 
-    async def by_sasl(self, mechanism: str, response: bytes, peer: Peer) -> str:
+    async def by_sasl(self, mechanism: str, response: bytes, peer: Peer) -> Who:
         if mechanism == "ANONYMOUS":
             return self.anonymously(peer)
         if mechanism == "EXTERNAL":
@@ -87,7 +103,7 @@ class Logins:
             raise Refused(Code.LOGIN_FAILED, "login refused: one user cannot act as another")
         return await self.by_password(name.decode(errors="replace"), password, peer)
 
-    async def by_credentials(self, name: str, password: bytes, peer: Peer) -> tuple[str, str]:
+    async def by_credentials(self, name: str, password: bytes, peer: Peer) -> tuple[Who, str]:
         """For protocols without SASL. Returns the user, and the mechanism under its SASL name."""
         if peer.certificate_name and not password and name in ("", peer.certificate_name):
             return self._by_certificate(peer), "EXTERNAL"
@@ -95,13 +111,32 @@ class Logins:
             return self.anonymously(peer), "ANONYMOUS"
         return await self.by_password(name, password, peer), "PLAIN"
 
-    async def by_password(self, name: str, password: bytes, peer: Peer) -> str:
-        """Returns the user's name, or raises LOGIN_FAILED."""
+    async def by_password(self, name: str, password: bytes, peer: Peer) -> Who:
+        """The password may be a token. Raises LOGIN_FAILED, or UNAVAILABLE for a provider."""
         user = self._replica.at(User, "user", name)
-        right = await self._checks.verify(user, password, peer.host, peer.has_left)
-        if not right or user is None or user.password_hash != self._hash_of(name):
+        if self._read_token is not None and _JWT.fullmatch(password.strip()):
+            try:
+                return await self.by_token(password, peer)
+            except Refused:
+                if user is None or not await self._is_password(user, password, peer):
+                    raise
+        elif user is None and self._ask_service is not None:
+            self._check_address(name, peer)
+            return await self._ask_service(name, password)
+        elif not await self._is_password(user, password, peer):
             raise Refused(Code.LOGIN_FAILED, f"login refused for user '{name}'")
         return self._admit(name, peer)
+
+    async def _is_password(self, user: User | None, password: bytes, peer: Peer) -> bool:
+        right = await self._checks.verify(user, password, peer.host, peer.has_left)
+        return right and user is not None and user.password_hash == self._hash_of(user.name)
+
+    async def by_token(self, token: bytes, peer: Peer) -> Visitor:
+        if self._read_token is None:
+            raise Refused(Code.LOGIN_FAILED, "login refused: OAuth 2 is not set up")
+        bearer = await self._read_token(token.strip())
+        self._check_address(bearer.name, peer)
+        return bearer
 
     def anonymously(self, peer: Peer) -> str:
         if not self._settings.anonymous_user or not peer.loopback:
@@ -123,33 +158,52 @@ class Logins:
     def _admit(self, name: str, peer: Peer) -> str:
         if not self._replica.id_at("user", name):
             raise Refused(Code.LOGIN_FAILED, f"login refused for user '{name}'")
+        self._check_address(name, peer)
+        return name
+
+    def _check_address(self, name: str, peer: Peer) -> None:
         if name in self._settings.loopback_users and not peer.loopback:
             text = f"user '{name}' can only connect from loopback, not from {peer.host}"
             raise Refused(Code.LOGIN_FAILED, text)
-        return name
 
 
 class Rights:
-    """One user's permissions in one vhost, always as the tree has them now."""
+    """One user's permissions in one vhost, always as the tree or a visitor's token has them."""
 
-    __slots__ = ("_replica", "client_id", "user", "vhost")
+    __slots__ = ("_replica", "client_id", "user", "vhost", "visitor")
 
-    def __init__(self, replica: Replica, user: str, vhost: str, client_id: str = "") -> None:
+    def __init__(self, replica: Replica, user: Who, vhost: str, client_id: str = "") -> None:
         self._replica = replica
-        self.user = user
+        self.user = user if isinstance(user, str) else user.name
+        self.visitor = None if isinstance(user, str) else user
         self.vhost = vhost
         self.client_id = client_id
 
-    def check_vhost(self) -> Permission:
+    @property
+    def tags(self) -> tuple[str, ...]:
+        user = self.visitor or self._replica.at(User, "user", self.user)
+        return () if user is None else user.tags
+
+    async def renew(self, secret: bytes) -> None:
+        if self.visitor is not None:
+            self.visitor = await self.visitor.renewed(secret.strip())
+            self._replica.access_version += 1
+
+    def enters(self) -> bool:
+        if self.visitor is not None:
+            return bool(self.visitor.rights_in(self.vhost))
+        return self._replica.id_at("permission", self.user, self.vhost) != 0
+
+    def check_vhost(self) -> None:
         if self._replica.at(Vhost, "vhost", self.vhost) is None:
             raise Refused(Code.NO_VHOST, f"vhost '{self.vhost}' not found")
-        permission = self._replica.at(Permission, "permission", self.user, self.vhost)
-        if permission is None:
+        if not self.enters():
             text = f"access to vhost '{self.vhost}' refused for user '{self.user}'"
             raise Refused(Code.NO_VHOST, text)
-        return permission
 
     def allows(self, right: Right, name: str) -> bool:
+        if self.visitor is not None:
+            return self.visitor.allows(self.vhost, right, name)
         permission = self._replica.at(Permission, "permission", self.user, self.vhost)
         pattern = getattr(permission, right) if permission else ""
         return pattern == ".*" or bool(pattern and patterns.stored(pattern).matches(name))
@@ -177,6 +231,10 @@ class Rights:
 
     def key_pattern(self, right: Literal["write", "read"], exchange: str) -> Pattern | None:
         """What routing keys must match on a topic exchange, or None if they may be anything."""
+        if self.visitor is not None:
+            found = self._replica.at(Exchange, "exchange", self.vhost, exchange)
+            is_topic = found is not None and found.type == "topic"
+            return self.visitor.key_pattern(self.vhost, right, exchange) if is_topic else None
         path = ("topic_permission", self.user, self.vhost, exchange)
         permission = self._replica.at(TopicPermission, *path)
         if permission is None:

@@ -14,6 +14,7 @@ from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Peer
 from keepwhile.gateway.core.account import actor_of, as_refusal
 from keepwhile.gateway.core.front import Front
+from keepwhile.gateway.core.identity.visitor import Who
 from keepwhile.gateway.core.output import Output
 from keepwhile.gateway.core.seats import Seat
 from keepwhile.gateway.core.session import Session
@@ -101,7 +102,7 @@ class Engine:
     def write(self, data: bytes) -> None:
         self.output.write(data)
 
-    def open_session(self, user: str, vhost: str, client_id: str = "") -> Session:
+    def open_session(self, user: Who, vhost: str, client_id: str = "") -> Session:
         """Ends the login deadline, and the cap on bytes before it."""
         self.session = self.front.open_session(self, user, vhost, client_id)
         if audit.wants_logins():

@@ -8,6 +8,7 @@ from typing import Any
 
 from keepwhile.gateway.core.access import Logins
 from keepwhile.gateway.core.account import Client
+from keepwhile.gateway.core.identity.visitor import Who
 from keepwhile.gateway.core.services import Services
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.core.sessions import Sessions
@@ -29,7 +30,7 @@ class Front:
     def has_vhost(self, name: str) -> bool:
         return self._replica.id_at("vhost", name) != 0
 
-    def open_session(self, client: Client, user: str, vhost: str, client_id: str = "") -> Session:
+    def open_session(self, client: Client, user: Who, vhost: str, client_id: str = "") -> Session:
         return self._sessions.open(client, user, vhost, client_id)
 
     def start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":

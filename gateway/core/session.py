@@ -160,8 +160,13 @@ class Session(Account):
             raise
 
     def has_tag(self, tag: str) -> bool:
-        user = self.replica.at(records.User, "user", self.user)
-        return user is not None and tag in user.tags
+        return tag in self.rights.tags
+
+    async def renew(self, secret: bytes) -> None:
+        """Goes on under a new token, which may grant less."""
+        if self.rights.visitor is not None:
+            await self.rights.renew(secret)
+            self.recheck_rights()
 
     def check_user_id(self, user_id: str) -> None:
         if user_id != self.user and not self.has_tag("impersonator"):

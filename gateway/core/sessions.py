@@ -6,8 +6,12 @@ from keepwhile.actors.model import records
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Rights
 from keepwhile.gateway.core.account import Client
+from keepwhile.gateway.core.identity.visitor import Who
 from keepwhile.gateway.core.services import Services
 from keepwhile.gateway.core.session import Session
+from keepwhile.gateway.core.turns import Timer
+
+_WATCH_MS = 1000
 
 
 class Sessions:
@@ -16,15 +20,37 @@ class Sessions:
         self.opened = 0
         self._services = services
         self._internal: dict[int, Session] = {}  # The broker's own, which are not listed.
+        self._visitors: list[int] = []
+        self._watch = Timer(services.turns, self._watch_visitors)
 
-    def open(self, client: Client, user: str, vhost: str, client_id: str = "") -> Session:
+    def open(self, client: Client, user: Who, vhost: str, client_id: str = "") -> Session:
         """`user` comes from `Logins`. `client_id` fills `{client_id}` in topic permissions."""
         if self._services.pressure.stopping:
             raise Refused(Code.SHUTDOWN, "the gateway is shutting down")
         rights = Rights(self._services.replica, user, vhost, client_id)
         rights.check_vhost()
         self.opened += 1
-        return Session(self._services, client, rights, self.by_number)
+        session = Session(self._services, client, rights, self.by_number)
+        if rights.visitor is not None:
+            self._visitors.append(session.connection.number)
+            self._watch.start(_WATCH_MS)
+        return session
+
+    def _watch_visitors(self) -> None:
+        """No change in the tree names a visitor, so nothing else would end its session."""
+        self._visitors = [number for number in self._visitors if number in self.by_number]
+        if self._visitors:
+            self._watch.start(_WATCH_MS)
+            self._services.turns.spread(self._visitors, self._check_visitor)
+
+    def _check_visitor(self, number: int) -> None:
+        session = self.by_number.get(number)
+        if session is None or session.rights.visitor is None:
+            return
+        if session.rights.visitor.has_expired(session.now_ms()):
+            session.end(Refused(Code.FORCED, "the connection's token has expired"))
+        elif session.replica.id_at("vhost", session.vhost) != session.vhost_id:
+            session.end(Refused(Code.FORCED, f"vhost '{session.vhost}' was deleted"))
 
     def open_internal(self, client: Client, vhost: str) -> Session:
         """A session that no user owns, and that has no rights."""

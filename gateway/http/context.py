@@ -8,6 +8,7 @@ from keepwhile.actors.model.records import Exchange, Record, Topic, User, Vhost
 from keepwhile.actors.model.vocabulary import Code, Refused, locked
 from keepwhile.gateway.core.access import Peer, Right, Rights
 from keepwhile.gateway.core.core import Core
+from keepwhile.gateway.core.identity.visitor import Who
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.http.catalogue import Catalogue
 from keepwhile.gateway.http.probes import RequestClient
@@ -16,7 +17,7 @@ from keepwhile.gateway.http.table import Answer, Json, Role, created, missing
 
 R = TypeVar("R", bound=Record)
 
-NOBODY = User("", "", "")
+NOBODY = ""
 # The default exchange's name is empty, which a path cannot carry well.
 DEFAULT_EXCHANGE = "amq.default"
 
@@ -35,12 +36,15 @@ class Shared:
 
 
 class Context:
-    def __init__(self, shared: Shared, user: User, peer: Peer, headers: Mapping[str, str]) -> None:
+    def __init__(self, shared: Shared, who: Who, peer: Peer, headers: Mapping[str, str]) -> None:
         self.core = shared.core
         self.replica = shared.core.replica
         self.rates = shared.rates
         self.catalogue = shared.catalogue
-        self.user = user
+        self.who = who
+        # A visitor has no record, and must not be taken for a user of the same name.
+        rights = self.rights("")
+        self.user = User(rights.user, "", "", rights.tags)
         self.headers = headers
         self.client = RequestClient(peer)
         self._session: Session | None = None
@@ -54,12 +58,10 @@ class Context:
             raise Refused(Code.ACCESS_REFUSED, text)
 
     def rights(self, vhost: str) -> Rights:
-        return Rights(self.replica, self.user.name, vhost)
+        return Rights(self.replica, self.who, vhost)
 
     def sees(self, vhost: str) -> bool:
-        return self.has(Role.MONITORING) or bool(
-            self.replica.id_at("permission", self.user.name, vhost)
-        )
+        return self.has(Role.MONITORING) or self.rights(vhost).enters()
 
     def find(self, kind: type[R], what: str, *path: str) -> R:
         """Returns the record at a path. `what` names it in the 404."""
@@ -109,7 +111,7 @@ class Context:
         """Acts as the user would over any protocol, until the request ends."""
         if self._session is None:
             self.vhost(vhost)
-            self._session = self.core.sessions.open(self.client, self.user.name, vhost)
+            self._session = self.core.sessions.open(self.client, self.who, vhost)
             RequestClient.opened += 1
         return self._session
 

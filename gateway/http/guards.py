@@ -12,11 +12,11 @@ from urllib.parse import unquote, urlsplit
 import msgspec
 from aiohttp import web
 
-from keepwhile.actors.model.records import User
 from keepwhile.actors.model.spelling import did_you_mean
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Peer
 from keepwhile.gateway.core.core import Core
+from keepwhile.gateway.core.identity.visitor import Who
 from keepwhile.gateway.core.transport import peer_of
 from keepwhile.gateway.http.table import HttpError, Route, bad_request
 
@@ -61,8 +61,10 @@ def _names_us(request: web.Request, own_host: str) -> bool:
     return True
 
 
-async def authenticate(core: Core, request: web.Request, client: Peer) -> User:
+async def authenticate(core: Core, request: web.Request, client: Peer) -> Who:
     scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return await core.logins.by_token(encoded.encode(errors="replace"), client)
     if scheme.lower() != "basic":
         raise Refused(Code.LOGIN_FAILED, "basic authentication is required")
     try:
@@ -70,9 +72,7 @@ async def authenticate(core: Core, request: web.Request, client: Peer) -> User:
         name = raw_name.decode()
     except ValueError:
         raise Refused(Code.LOGIN_FAILED, "the credentials are malformed") from None
-    user = core.replica.at(User, "user", await core.logins.by_password(name, password, client))
-    assert user is not None
-    return user
+    return await core.logins.by_password(name, password, client)
 
 
 def check_same_origin(request: web.Request) -> None:

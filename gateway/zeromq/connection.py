@@ -8,6 +8,7 @@ from keepwhile.actors.model import native
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.engine import Engine
 from keepwhile.gateway.core.front import Front
+from keepwhile.gateway.core.identity.visitor import Who
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.zeromq.consuming import Consuming
 from keepwhile.gateway.zeromq.envelopes import Envelope, Replies, read_envelope, read_request
@@ -95,6 +96,7 @@ class NativeConnection(Engine):
 
     async def _log_in(self, hello: native.Hello) -> None:
         logins, settings = self.front.logins, self.front.settings
+        user: Who
         if hello.user is None:
             user = logins.anonymously(self.peer)
         else:

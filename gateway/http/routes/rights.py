@@ -22,7 +22,10 @@ async def get_rights(context: Context, vhost: str, query: RightsQuery) -> Json:
     """Which of configure, write and read you have on the thing `name`, and on `any` name."""
     rights = context.rights(context.vhost(vhost).name)
     granted = context.replica.at(Permission, "permission", context.user.name, vhost)
+    some = {right for right in get_args(Right) if getattr(granted, right, "") not in _NO_NAME}
+    if rights.visitor is not None:
+        some = rights.visitor.rights_in(vhost)
     return {
         "named": [right for right in get_args(Right) if rights.allows(right, query.name)],
-        "any": [right for right in get_args(Right) if getattr(granted, right, "") not in _NO_NAME],
+        "any": [right for right in get_args(Right) if right in some],
     }

@@ -85,7 +85,11 @@ def _narrowed(context: Context, rows: list[Json], vhost: str | None, user: str |
 @route("GET", "/api/whoami")
 async def whoami(context: Context) -> Json:
     """Your name and tags."""
-    return {"name": context.user.name, "tags": context.user.tags, "is_internal_user": True}
+    return {
+        "name": context.user.name,
+        "tags": context.user.tags,
+        "is_internal_user": isinstance(context.who, str),
+    }
 
 
 @route("GET", "/api/users", role=ADMIN)

@@ -56,7 +56,7 @@ async def put_vhost(context: Context, vhost: str, body: VhostBody) -> Answer:
         base.tags if body.tags is None else shapes.split_tags(body.tags),
         base.default_queue_type if queue_type is None or queue_type == "undefined" else queue_type,
     )
-    if old:
+    if old or not isinstance(context.who, str):  # A visitor's rights come from its scopes alone.
         await context.put(record)
     else:
         everything = Permission(context.user.name, vhost, ".*", ".*", ".*")
