@@ -69,6 +69,7 @@ class TopicPolicy(Struct, frozen=True, omit_defaults=True, rename="kebab", gc=Fa
 
 TOPIC_KEYS = frozenset(field.encode_name for field in msgspec.structs.fields(TopicPolicy))
 
+RETRY_KEYS = ("delayed-retry-type", "delayed-retry-min", "delayed-retry-max")
 # Fixed at declaration, because they shape the log or the order of consumers.
 _ARGUMENT_ONLY = frozenset({"max-priority", "single-active-consumer"})
 # They act with a remote cluster's login, which not everyone who may declare a queue should have.
@@ -290,6 +291,11 @@ class Policies:
         for key in _NOT_INHERITED_BY_STREAMS if stream else ():
             values.pop(key, None)
         arguments = known_arguments(topic.arguments)
+        for key in arguments.keys() & RETRY_KEYS:
+            try:
+                _check_value(key, arguments[key], key)
+            except Refused:
+                del arguments[key]  # An older release stored it unchecked, as an unknown argument.
         for key in _LOWER_WINS & arguments.keys():
             inherited = not (stream and key in _NOT_INHERITED_BY_STREAMS)
             if inherited and matched.get(key) is not None:

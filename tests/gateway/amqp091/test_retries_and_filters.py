@@ -3,6 +3,9 @@
 import pika
 import pytest
 
+from keepwhile.actors.model.nodes import Nodes
+from keepwhile.actors.model.policy import Policies
+from keepwhile.actors.model.records import Topic
 from keepwhile.client import Client
 from tests.harness.amqp091 import Inbox, connect_pika, declare, drain, ready, send, take
 from tests.harness.support import eventually
@@ -105,3 +108,27 @@ def test_the_python_client_delays_a_publish_and_a_nack(spare_broker, exchange):
         assert client.get("q") is None
         spare_broker.advance_clock(3600)
         assert take(channel)[2] == b"later"
+
+
+def test_retry_arguments_from_before_they_meant_anything_do_no_harm(channel):
+    declare(channel)
+    declare(channel, delayed_retry_type="all")
+    stored = Topic("/", "q", arguments={"x-delayed-retry-type": 7, "x-delayed-retry-min": 5})
+    policy = Policies(Nodes(), {}).of(stored)
+    assert (policy.delayed_retry_type, policy.delayed_retry_min) == ("disabled", 5)
+
+
+@pytest.mark.long
+def test_a_crash_of_the_store_during_a_wait_loses_nothing(spare_broker):
+    with connect_pika(spare_broker) as connection:
+        channel = connection.channel()
+        channel.confirm_delivery()
+        declare(channel, delayed_retry_type="all", delayed_retry_min=HOUR_MS)
+        send(channel, "q", "a")
+        channel.basic_nack(take(channel)[0].delivery_tag)
+        assert ready(channel) == 0
+        spare_broker.kill("store-0")
+        spare_broker.start()
+        ready(channel)
+        spare_broker.advance_clock(3600)  # A nack that is sent again starts its wait again.
+        assert take(channel)[2] == b"a"

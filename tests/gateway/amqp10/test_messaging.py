@@ -475,3 +475,28 @@ def test_a_stream_is_filtered_within_the_credit(client, channel, filters, expect
     receiver = client.create_receiver("/queues/s", credit=1, options=options)
     received = [receiver.receive() for _ in expected]
     assert [int(bytes(each.body)) for each in received] == expected
+
+
+def test_a_drain_looks_past_what_a_filter_leaves_out(client, channel):
+    channel.queue_declare("s", durable=True, arguments={"x-queue-type": "stream"})
+    for number in range(8):
+        channel.basic_publish("", "s", b"m", pika.BasicProperties(headers={"n": number}))
+    options = Set(filters={"rabbitmq:stream-offset-spec": "first", "amqp:sql-filter": "n = 6"})
+    receiver = client.create_receiver("/queues/s", credit=0, options=options)
+    receiver.link.drain(2)
+    client.wait(lambda: not receiver.link.draining())
+    assert receiver.fetcher.has_message == 1
+    assert receiver.receive().properties == {"n": 6}
+
+
+def test_modified_can_say_when_a_message_is_due_again(client, channel):
+    channel.queue_declare("q", durable=True)
+    sender = client.create_sender("/queues/q")
+    sender.send(Message("later"))
+    receiver = client.create_receiver("/queues/q")
+    receiver.receive()
+    due = proton.timestamp(int(datetime.now(UTC).timestamp() * 1000) + 3_600_000)
+    settle(receiver, Delivery.MODIFIED, annotations={symbol("x-opt-delivery-time"): due})
+    sender.send(Message("first"))
+    sender.send(Message("second"))
+    assert [receiver.receive().body for _ in range(2)] == ["first", "second"]

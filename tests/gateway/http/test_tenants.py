@@ -9,7 +9,7 @@ import pytest
 from keepwhile.gateway.core.meters import Meter
 from tests.harness.amqp091 import connect_pika, declare, drain, ready, refused, send
 from tests.harness.http import Api
-from tests.harness.protocols import PROTOCOLS, Denied, Login
+from tests.harness.protocols import PROTOCOLS, Denied, Letter, Login
 from tests.harness.support import eventually, quick_hash, unique
 
 
@@ -122,6 +122,14 @@ def test_a_rate_limit_refuses_with_its_cause_and_a_transaction_whole(broker, api
         eventually(lambda: send(channel, "nowhere", b"m"))
     api.delete("/api/vhost-limits/~/max-publish-rate")
     api.publish("q", "m")
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_every_protocol_meets_the_rate_limit(broker, api, vhost, protocol):
+    api.put("/api/vhost-limits/~/max-publish-rate", {"value": 0})
+    with protocol(broker, Login(vhost=vhost)) as client, pytest.raises(Denied):
+        client.publish(Letter(b"m"))
+    eventually(lambda: "max-publish-rate of 0" in str(api.get(f"/api/rejections?vhost={vhost}")))
 
 
 def test_a_meter_saves_up_one_second_and_repays_debts():

@@ -318,3 +318,12 @@ def test_what_has_a_receipt_survives_a_crash(spare_broker):
     with Client.over_tcp(broker) as client:
         client.subscribe("/amq/queue/q")
         assert client.bodies_until("/queue/q") == [b"b", b"c", b"d"]
+
+
+def test_a_stream_is_filtered_by_a_list_of_values(connect):
+    client = connect()
+    for body in "abc":
+        client.send("/queue/s", body, {"x-queue-type": "stream", "x-stream-filter-value": body})
+    wanted = {"prefetch-count": "9", "x-stream-offset": "first", "x-stream-filter": "a,c"}
+    client.subscribe("/amq/queue/s", "client", wanted)
+    assert client.bodies(2) == [b"a", b"c"]
