@@ -91,6 +91,7 @@ async def overview(context: Context) -> Json:
         "rates_mode": "basic",
         "disable_stats": False,
         "enable_queue_totals": False,
+        "is_op_policy_updating_enabled": True,
         "default_queue_type": "classic",
         "statistics_db_event_queue": 0,
         "exchange_types": [{"name": name, "enabled": True} for name in (*MATCHERS, DELAYED)],

@@ -32,7 +32,7 @@ async def export_definitions(context: Context, vhost: str | None = None) -> Json
 async def import_definitions(
     context: Context, query: ImportQuery, body: bytes, vhost: str | None = None
 ) -> Answer:
-    """Import all of a definitions document, or nothing. `dry_run` only checks the document."""
+    """Import a definitions document, if all of it is valid. `dry_run` only checks the document."""
     if vhost is not None:
         context.vhost(vhost)
     try:

@@ -15,10 +15,15 @@ _RUN_SECONDS = 600
 # Applications look for these flags of RabbitMQ's before they use what each stands for.
 _RABBITMQS_FLAGS = {
     "detailed_queues_endpoint": "The route /api/queues/detailed",
+    "drop_unroutable_metric": "A count of unroutable messages that were dropped",
+    "empty_basic_get_metric": "A count of gets that found nothing",
     "implicit_default_bindings": "Every queue is bound to the default exchange",
     "mqtt_v5": "MQTT 5",
     "quorum_queue": "The queue type quorum",
+    "rabbit_exchange_type_local_random": "The exchange type x-local-random",
+    "stream_filtering": "Filters on streams",
     "stream_queue": "The queue type stream",
+    "user_limits": "Limits on a user's connections and channels",
     "virtual_host_metadata": "A vhost's description and tags",
 }
 

@@ -116,6 +116,18 @@ def test_a_flaw_in_the_last_step_of_an_import_leaves_nothing(api, section, flaw)
     api.refusal(404, "GET", f"/api/vhosts/{vhost}")
 
 
+def test_all_steps_of_an_import_must_fit_into_the_queue_limit_together(api):
+    count = 2 * STEP_ENTRIES
+    queues = [{"name": f"q{n}"} for n in range(count)]
+    api.declare("present")
+    api.put("/api/vhost-limits/~/max-queues", {"value": count})
+    assert "queue limit" in api.refusal(400, "POST", "/api/definitions/~", {"queues": queues})
+    assert names(api.get("/api/queues/~")) == ["present"]
+    api.put("/api/vhost-limits/~/max-queues", {"value": 1})
+    api.post("/api/definitions/~", {"queues": queues, "limits": {"max-queues": count + 1}})
+    assert api.get("/api/queues/~?page=1&page_size=1")["total_count"] == count + 1
+
+
 @pytest.mark.long
 def test_many_queues_are_imported_counted_sorted_and_listed_in_steps(make_broker):
     api, count = Api(make_broker()), 4500

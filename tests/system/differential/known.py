@@ -20,6 +20,7 @@ SKIPPED_PLACES = (
     # A queue's deliveries are not split by kind.
     r".*(\]|^)\.message_stats\.(deliver|get)(_no_ack|_empty)?(_details)?",
     r"\.(metadata|description)",
+    r"(\.users\[0\])?\.limits",  # An export leaves them out where there are none.
     r".*\.arguments\.x-queue-type",
     r"\.exchange_types\[0\]\.description",
 )
@@ -29,7 +30,7 @@ STATUS_ONLY = (
     "/api/vhosts",
     r"/api/queues/d\?disable_stats=true.*",
     "/api/nodes.*",
-    "/api/deprecated-features",
+    "/api/deprecated-features.*",
     "/api/health/checks/(node-is-quorum-critical|protocol-listener/amqp)",
 )
 
