@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, TypeVar
 
 from keepwhile.actors.host.settings import StartupError
@@ -12,6 +13,8 @@ try:
     from psycopg.abc import PQGen
     from psycopg.conninfo import conninfo_to_dict
     from psycopg.errors import UndefinedTable as UndefinedTable
+
+    from keepwhile.actors.cluster.primaries import Primaries
 except ImportError:
     raise StartupError("storage in PostgreSQL needs the extra 'postgres' of Keepwhile") from None
 
@@ -60,8 +63,6 @@ WHERE current_setting(name, true) IS NOT NULL
 # The bytes that the kernel has taken may be on their way for about this long, unseen.
 _PROGRESS_SECONDS = 5.0
 
-_last_primary: dict[str, str] = {}
-
 
 class Unreachable(Exception):
     """PostgreSQL did not answer, or did not confirm. What was being written may be stored."""
@@ -95,10 +96,6 @@ def _servers(options: dict[str, Any]) -> list[dict[str, str]]:
     return [dict(zip(lists, each, strict=True)) for each in zip(*lists.values(), strict=True)]
 
 
-def _was_primary(server: dict[str, str]) -> bool:
-    return all(value in ("", _last_primary.get(key)) for key, value in server.items())
-
-
 class Connection(psycopg.Connection[tuple[Any, ...]]):
     """Calls `on_progress` now and then during a statement, for as long as its bytes keep moving."""
 
@@ -126,18 +123,12 @@ def _reporting(steps: PQGen[T], on_progress: Callable[[], None]) -> PQGen[T]:
         return result
 
 
-def _connect(options: dict[str, Any]) -> Connection:
-    """Tries the last primary first.
-
-    Every term connects anew, and would else wait for each lost host that is listed before it.
-    """
-    servers = sorted(_servers(options), key=_was_primary, reverse=True)
-    listed = {key: ",".join(server[key] for server in servers) for key in next(iter(servers), ())}
-    options = options | listed
-    connection = Connection.connect(autocommit=True, cursor_factory=psycopg.ClientCursor, **options)
-    if listed:
-        _last_primary.update({key: str(getattr(connection.info, key)) for key in listed})
-    return connection
+@cache
+def _primaries_of(url: str) -> Primaries | None:
+    """A process has one for a URL that lists several servers."""
+    options = _CONNECTION_DEFAULTS | _read_url(url) | {"client_encoding": "UTF8"}
+    servers = _servers(options)
+    return Primaries(options, servers) if servers else None
 
 
 class Database:
@@ -152,6 +143,7 @@ class Database:
         """With a term, whoever ends that term also ends this connection's transaction."""
         # Without an encoding, a SQL_ASCII database gives bytes in place of text.
         self._options = _CONNECTION_DEFAULTS | _read_url(url) | {"client_encoding": "UTF8"}
+        self._primaries = _primaries_of(url)
         self._session = dict(_SESSION)
         if term:
             self._options["application_name"] = f"keepwhile term {term}"
@@ -164,8 +156,14 @@ class Database:
     def connection(self) -> Connection:
         if self._connection is None:
             with contextlib.ExitStack() as on_failure:
-                connection = _connect(self._options)
-                on_failure.callback(connection.close)
+                order = self._primaries.in_order() if self._primaries else {}
+                options: dict[str, Any] = self._options | order
+                connection = Connection.connect(
+                    autocommit=True, cursor_factory=psycopg.ClientCursor, **options
+                )
+                on_failure.callback(self._close, connection)
+                if self._primaries:
+                    self._primaries.admit(connection)
                 connection.add_notice_handler(self._noticed)
                 connection.execute(_CONFIGURE, (list(self._session), list(self._session.values())))
                 on_failure.pop_all()
@@ -201,4 +199,9 @@ class Database:
     def close(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
-            connection.close()
+            self._close(connection)
+
+    def _close(self, connection: Connection) -> None:
+        if self._primaries:
+            self._primaries.release(connection)
+        connection.close()

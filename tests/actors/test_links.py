@@ -211,12 +211,10 @@ def test_joining_undoes_cutting(shapes):
     assert list(filter(None, map(Joiner().add, pieces))) == messages
 
 
-def test_the_stores_clock_skips_a_freeze_and_nothing_else(monkeypatch):
+def test_the_stores_clock_skips_a_freeze_and_nothing_else():
     readings = iter([100.0, 100.5, 124.5, 124.75])
-    with monkeypatch.context() as patch:
-        patch.setattr(time, "monotonic", lambda: next(readings))
-        clock = AwakeClock()
-        seen = [clock.monotonic() for _ in range(3)]
+    clock = AwakeClock(lambda: next(readings))
+    seen = [clock.monotonic() for _ in range(3)]
     assert seen == [100.5, 101.5, 101.75]
 
 

@@ -21,6 +21,7 @@ from tests.harness.cluster import (
     tree_store,
 )
 from tests.harness.launching import Shell, assert_round_trips
+from tests.harness.postgres import Postgres, require_postgres
 from tests.harness.support import eventually
 from tests.system.cluster.traffic import Traffic
 
@@ -141,3 +142,21 @@ def test_a_lease_is_cut_short_only_when_its_store_has_no_connection(database):
             assert lapsed(LEASE_SECONDS + 0.1)
         eventually(lambda: lapsed(ABSENT_LEASE_SECONDS + 0.1), 60)
         assert not lapsed(0)
+
+
+def test_processes_leave_a_deposed_primary_that_still_runs(make_broker):
+    require_postgres()
+    with Postgres() as old:
+        url = old.create_database()
+        with Postgres(standby_of=old) as new:
+            old.configure("synchronous_standby_names", "standby")
+            both = url.replace(f":{old.port}/", f":{old.port},{new.host}:{new.port}/")
+            broker = make_broker(storage=both)
+            with Client(broker.zmq_url) as client:
+                queue = client.declare_queue("orders").name
+            with Traffic(broker, [queue]) as traffic:
+                new.promote()
+                traffic.await_progress()
+            assert old.sql("SELECT pg_is_in_recovery()") == "f"
+            assert "leaving the deposed primary" in broker.logs()
+            broker.kill()
