@@ -33,6 +33,7 @@ SECTIONS = {
         "users": "keepwhile.cli.admin.accounts:users",
         "vhosts": "keepwhile.cli.admin.accounts:vhosts",
         "connections": "keepwhile.cli.admin.accounts:connections",
+        "mqtt": "keepwhile.cli.admin.mqtt:mqtt",
         "definitions": "keepwhile.cli.admin.broker:definitions",
         "migrate": "keepwhile.cli.migrate.group:migrate",
         "jobs": "keepwhile.cli.admin.broker:jobs",

@@ -19,7 +19,7 @@ from keepwhile.gateway.contents import register_contents
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.listening import Stop
 from keepwhile.gateway.core.memory import watch_memory
-from keepwhile.gateway.mqtt.listener import sweep_retained
+from keepwhile.gateway.mqtt.listener import answer_counts, sweep_retained
 from keepwhile.gateway.replication.remote import MakeClient
 from keepwhile.gateway.replication.replicators import Replicators
 from keepwhile.gateway.tls import reloadable_context, wants_tls
@@ -84,6 +84,7 @@ async def _serve(
             await import_at_start(core)
         for module, (_, bound, tls) in zip(modules, listeners, strict=True):
             stops.append(await module.serve(core, bound, tls))
+        answer_counts(core)
         core.spawn(sweep_retained(core))
         stops.append(Replicators(core, make_client).stop)
         stops_first.append(Bridges(core).stop)

@@ -79,6 +79,16 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     auth_http_scopes: tuple[str, ...] = ()
     identity_ca_file: str = ""
 
+    mqtt_anonymous_from: Literal["loopback", "anywhere"] = "loopback"
+    mqtt_unknown_users_are_anonymous: bool = False
+    mqtt_drop_refused_publishes: bool = False
+    mqtt_queue_qos0: bool = True
+    mqtt_queue_messages_max: Count = 1_000_000
+    mqtt_queue_bytes_max: Count = 256 * MIB
+    mqtt_keep_alive_seconds_max: Annotated[int, Meta(ge=0, le=65535)] = 0
+    mqtt_receive_maximum: Annotated[int, Meta(ge=0, le=65535)] = 0
+    mqtt_sys_interval_seconds: Seconds = 10
+
     definitions_file: str = ""
     feature_flags: tuple[str, ...] | None = None
     default_policy: dict[str, Any] = field(default_factory=dict)

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from keepwhile.actors.host.settings import Settings
 from keepwhile.actors.model import passwords, patterns
+from keepwhile.actors.model.messages import split_route
 from keepwhile.actors.model.patterns import Pattern
 from keepwhile.actors.model.records import Exchange, Permission, TopicPermission, User, Vhost
 from keepwhile.actors.model.vocabulary import MQTT_SESSION_PREFIX, MQTT_SHARED_PREFIX, Code, Refused
@@ -64,6 +65,14 @@ def _is_loopback(host: str) -> bool:
     except ValueError:
         return False
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+class TopicRefused(Refused):
+    """A refusal in MQTT's own terms, which never costs the client its connection."""
+
+    def __init__(self, name: bytes, why: str) -> None:
+        text = f"write access to topic '{name[:200].decode(errors='replace')}' refused: {why}"
+        super().__init__(Code.ACCESS_REFUSED, text)
 
 
 class Logins:
@@ -138,8 +147,8 @@ class Logins:
         self._check_address(bearer.name, peer)
         return bearer
 
-    def anonymously(self, peer: Peer) -> str:
-        if not self._settings.anonymous_user or not peer.loopback:
+    def anonymously(self, peer: Peer, from_anywhere: bool = False) -> str:
+        if not self._settings.anonymous_user or not (peer.loopback or from_anywhere):
             raise Refused(Code.LOGIN_FAILED, "login refused: credentials are required")
         return self._admit(self._settings.anonymous_user, peer)
 
@@ -247,6 +256,14 @@ class Rights:
             getattr(permission, right),
         )
         return patterns.stored(pattern or "^$")
+
+    def writes_any_route(self, exchange: str) -> bool:
+        """If so, `check_route` would pass whatever it is given."""
+        return self.key_pattern("write", exchange) is None
+
+    def check_route(self, exchange: str, route: bytes, more_keys: list[str]) -> None:
+        for key in (split_route(route)[1].decode(errors="replace"), *more_keys):
+            self.check_key("write", exchange, key)
 
     def check_key(self, right: Literal["write", "read"], exchange: str, key: str) -> None:
         pattern = self.key_pattern(right, exchange)

@@ -11,7 +11,7 @@ from mypy_extensions import mypyc_attr
 
 from keepwhile.actors.host import audit
 from keepwhile.actors.model.vocabulary import Code, Refused
-from keepwhile.gateway.core.access import Peer
+from keepwhile.gateway.core.access import Peer, Rights
 from keepwhile.gateway.core.account import actor_of, as_refusal
 from keepwhile.gateway.core.front import Front
 from keepwhile.gateway.core.identity.visitor import Who
@@ -102,9 +102,11 @@ class Engine:
     def write(self, data: bytes) -> None:
         self.output.write(data)
 
-    def open_session(self, user: Who, vhost: str, client_id: str = "") -> Session:
+    def open_session(
+        self, user: Who, vhost: str, client_id: str = "", kind: type[Rights] = Rights
+    ) -> Session:
         """Ends the login deadline, and the cap on bytes before it."""
-        self.session = self.front.open_session(self, user, vhost, client_id)
+        self.session = self.front.open_session(self, user, vhost, client_id, kind)
         if audit.wants_logins():
             audit.logged_in(actor_of(self, self.session.user), vhost)
         return self.session

@@ -6,7 +6,8 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
-from keepwhile.gateway.core.access import Logins
+from keepwhile.actors.model import mqtt_rules
+from keepwhile.gateway.core.access import Logins, Rights
 from keepwhile.gateway.core.account import Client
 from keepwhile.gateway.core.identity.visitor import Who
 from keepwhile.gateway.core.services import Services
@@ -30,8 +31,18 @@ class Front:
     def has_vhost(self, name: str) -> bool:
         return self._replica.id_at("vhost", name) != 0
 
-    def open_session(self, client: Client, user: Who, vhost: str, client_id: str = "") -> Session:
-        return self._sessions.open(client, user, vhost, client_id)
+    def has_mqtt_rules(self, vhost: str, user: str) -> bool:
+        return mqtt_rules.lines_of(self._replica, vhost, mqtt_rules.holder_of(user)) is not None
+
+    def open_session(
+        self,
+        client: Client,
+        user: Who,
+        vhost: str,
+        client_id: str = "",
+        kind: type[Rights] = Rights,
+    ) -> Session:
+        return self._sessions.open(client, user, vhost, client_id, kind)
 
     def start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         """The caller keeps the task."""

@@ -4,7 +4,7 @@
 
 from keepwhile.actors.host.settings import Settings
 from keepwhile.actors.link.frames import Delta
-from keepwhile.actors.model import records
+from keepwhile.actors.model import mqtt_rules, records
 from keepwhile.actors.model.nodes import Nodes
 from keepwhile.actors.model.policy import Policies
 from keepwhile.actors.model.records import Node, Removal
@@ -70,7 +70,10 @@ class Replica(Nodes):
             return
         self.routing_version += 1
         self.routes.changed(node)
-        if isinstance(record, (records.Policy, records.Parameter)):
+        if isinstance(record, records.Parameter) and record.component == mqtt_rules.COMPONENT:
+            changes.users.update(dict.fromkeys(mqtt_rules.users_affected(self, record)))
+            self.access_version += 1
+        elif isinstance(record, (records.Policy, records.Parameter)):
             changes.policies = True
         elif isinstance(record, records.User):
             changes.users[record.name] = None

@@ -5,10 +5,11 @@
 from typing import Any, Final
 
 from keepwhile.actors.model.cache import BoundedCache
-from keepwhile.actors.model.messages import NO_FACTS, Facts, Messages, split_route
+from keepwhile.actors.model.messages import NO_FACTS, Facts, Messages, mqtt_name
+from keepwhile.actors.model.mqtt_names import is_reserved
 from keepwhile.actors.model.routing import Targets
-from keepwhile.actors.model.vocabulary import Code, Refused
-from keepwhile.gateway.core.access import Rights
+from keepwhile.actors.model.vocabulary import Code, Encoding, Refused
+from keepwhile.gateway.core.access import Rights, TopicRefused
 from keepwhile.gateway.core.encodings import read_headers
 from keepwhile.gateway.core.replica import Replica
 from keepwhile.gateway.core.traffic import ExchangeTally
@@ -53,13 +54,16 @@ class Routes:
         replica, route = self._replica, messages.routes[index]
         facts = NO_FACTS if messages.facts is None else messages.facts_at(index)
         name = route[1 : route[0] + 1].decode(errors="replace")
+        reserved = b"$SYS" in route and is_reserved(mqtt_name(route))
+        if reserved and messages.encoding is Encoding.MQTT:
+            raise TopicRefused(mqtt_name(route), "only the broker publishes under $SYS")
         self._check_rights(name, route, facts)
         targets = self.cached(route, facts)
         if targets is None:
             exchange_id, exchange = replica.exchange(self.vhost, name)
             headers = _Headers(messages, index)
             targets = replica.router.route(exchange_id, route, facts, headers.read)
-            if headers.decoded is None and _goes_by_route(facts):
+            if headers.decoded is None and _goes_by_route(facts) and not reserved:
                 replica.routes.remember(exchange_id, exchange, route, targets)
             self.tally = replica.routes.tally(exchange_id)
         return targets
@@ -72,11 +76,10 @@ class Routes:
         any_key = self._exchanges.get(self._replica.id_at("exchange", self.vhost, name))
         if any_key is None:
             exchange_id = self.check_exchange(name)
-            any_key = self._rights.key_pattern("write", name) is None
+            any_key = self._rights.writes_any_route(name)
             self._exchanges.put(exchange_id, any_key)
         if not any_key:
-            for key in (split_route(route)[1].decode(errors="replace"), *facts.cc, *facts.bcc):
-                self._rights.check_key("write", name, key)
+            self._rights.check_route(name, route, [*facts.cc, *facts.bcc])
             if len(route) <= _REMEMBERED_ROUTE_BYTES_MAX:
                 self._allowed_routes.put(route, True)
 

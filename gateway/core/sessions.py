@@ -23,11 +23,18 @@ class Sessions:
         self._visitors: list[int] = []
         self._watch = Timer(services.turns, self._watch_visitors)
 
-    def open(self, client: Client, user: Who, vhost: str, client_id: str = "") -> Session:
+    def open(
+        self,
+        client: Client,
+        user: Who,
+        vhost: str,
+        client_id: str = "",
+        kind: type[Rights] = Rights,
+    ) -> Session:
         """`user` comes from `Logins`. `client_id` fills `{client_id}` in topic permissions."""
         if self._services.pressure.stopping:
             raise Refused(Code.SHUTDOWN, "the gateway is shutting down")
-        rights = Rights(self._services.replica, user, vhost, client_id)
+        rights = kind(self._services.replica, user, vhost, client_id)
         rights.check_vhost()
         self.opened += 1
         session = Session(self._services, client, rights, self.by_number)

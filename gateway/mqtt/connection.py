@@ -11,12 +11,15 @@ from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.channels import describe_channel
 from keepwhile.gateway.core.engine import Engine
 from keepwhile.gateway.core.front import Front
+from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.mqtt import packets, wire
 from keepwhile.gateway.mqtt import properties as p
+from keepwhile.gateway.mqtt.aliases import TOPIC_ALIASES_MAX
 from keepwhile.gateway.mqtt.errors import malformed, protocol_error
-from keepwhile.gateway.mqtt.publishing import TOPIC_ALIASES_MAX
+from keepwhile.gateway.mqtt.login import log_in
 from keepwhile.gateway.mqtt.replies import Replies
 from keepwhile.gateway.mqtt.sessions import MqttSession
+from keepwhile.gateway.mqtt.statistics import tally_of, traffic_of
 from keepwhile.gateway.mqtt.wire import HEADER_BYTES_MAX, V5, V31, V311, Cursor
 
 _VERSION_NAMES: Final = {V31: "MQTT 3.1", V311: "MQTT 3.1.1", V5: "MQTT 5.0"}
@@ -142,26 +145,36 @@ class MqttConnection(Engine):
         self.run(self._connect(connect))
 
     async def _connect(self, connect: packets.Connect) -> None:
-        front, vhost, name = self.front, "/", connect.user
-        if ":" in name and not front.has_user(name):
-            vhost, _, name = name.rpartition(":")
-        user, self._mechanism = await front.logins.by_credentials(name, connect.password, self.peer)
-        announced: list[p.Properties] = [
-            {p.MAXIMUM_PACKET_SIZE: min(front.settings.message_bytes_max, wire.PACKET_BYTES_MAX)},
-            {p.TOPIC_ALIAS_MAXIMUM: TOPIC_ALIASES_MAX},
-        ]
+        login = await log_in(self.front, connect.user, connect.password, self.peer)
+        self._mechanism = login.mechanism
+        announced = self._negotiate(connect) if connect.version == V5 else []
         assigned = not connect.client_id
         if assigned:
             connect.client_id = "auto" + secrets.token_hex(9)
             announced.insert(0, {p.ASSIGNED_CLIENT_ID: connect.client_id})
-        session = self.open_session(user, vhost, connect.client_id)
+        session = self.open_session(login.user, login.vhost, connect.client_id, login.rights)
         await self.take_seat(session)
         mqtt = self._mqtt = MqttSession(session, connect, self.output, self._replies)
         resumed = await mqtt.open(connect, nameless=assigned and connect.version != V5)
         self.write(self._replies.accept(resumed, announced))
         self._accepted = True
-        self.set_heartbeats(0, 1.5 * connect.keep_alive_seconds)  # [MQTT-3.1.2-22]
+        self.set_heartbeats(0, 1.5 * self._keep_alive_seconds)  # [MQTT-3.1.2-22]
         mqtt.start()
+
+    def _negotiate(self, connect: packets.Connect) -> list[p.Properties]:
+        """Returns the limits to tell an MQTT 5 client, with those that it must keep first."""
+        settings = self.front.settings
+        announced: list[p.Properties] = []
+        longest = settings.mqtt_keep_alive_seconds_max
+        if longest and not 0 < connect.keep_alive_seconds <= longest:
+            self._keep_alive_seconds = longest
+            announced.append({p.SERVER_KEEP_ALIVE: longest})
+        if settings.mqtt_receive_maximum:
+            announced.append({p.RECEIVE_MAXIMUM: settings.mqtt_receive_maximum})
+        packet_bytes_max = min(settings.message_bytes_max, wire.PACKET_BYTES_MAX)
+        announced.append({p.MAXIMUM_PACKET_SIZE: packet_bytes_max})
+        announced.append({p.TOPIC_ALIAS_MAXIMUM: TOPIC_ALIASES_MAX})
+        return announced
 
     async def _disconnect(self, mqtt: MqttSession, reason: int, expiry: int | None) -> None:
         await mqtt.disconnect(keep_will=reason != 0, expiry_seconds=expiry)
@@ -184,6 +197,20 @@ class MqttConnection(Engine):
     def on_closed(self) -> None:
         if self._mqtt is not None:
             self._mqtt.close()
+        if self._accepted and self.session is not None:
+            tally_of(self.session.vhost_id).ended.update(self._traffic(self.session))
+
+    def counts(self) -> dict[str, int]:
+        """What this connection adds to the figures under `$SYS`."""
+        if not self._accepted or self._mqtt is None or self.session is None:
+            return {}
+        return self._traffic(self.session) | {
+            "connected": 1,
+            "lasting": int(self._mqtt.is_lasting()),
+        }
+
+    def _traffic(self, session: Session) -> dict[str, int]:
+        return traffic_of(session, self.bytes_received, self.output.bytes_written)
 
     def protocol_name(self) -> str:
         return "MQTT"

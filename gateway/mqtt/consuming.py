@@ -17,6 +17,7 @@ from keepwhile.gateway.core.delivery import Delivery
 from keepwhile.gateway.core.output import Output
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.mqtt import content
+from keepwhile.gateway.mqtt.aliases import Aliases
 from keepwhile.gateway.mqtt.cells import Unfinished
 from keepwhile.gateway.mqtt.filters import Filters, Options
 from keepwhile.gateway.mqtt.inflight import IN_FLIGHT_MAX, InFlight
@@ -31,6 +32,7 @@ _EXPIRED = ("expired", "its expiry interval passed while the subscriber was not 
 _TOO_LARGE = ("dropped", "it exceeds the subscriber's maximum packet size")
 _FORBIDDEN = ("dropped", "the subscriber's permissions do not let it read this")
 _MAYBE_SENT = ("dropped", "it may have been sent before, and QoS 0 is at most once")
+_ABSENT = ("dropped", "the subscriber was away, and mqtt_queue_qos0 is off")
 # With this allowance, an expiry interval of 0 means "only if it can be sent at once".
 _IN_TRANSIT_MS: Final = 500
 
@@ -77,8 +79,12 @@ class Consuming:
         in_flight: InFlight,
         output: Output,
         replies: Replies,
+        aliases: Aliases | None,
     ) -> None:
         self.shared: dict[Consumer, Options] = {}
+        # What the session's queue got until then is not sent at QoS 0.
+        self.absent_until_ms: i64 = NEVER
+        self._aliases = aliases
         self._session = session
         self._queue = queue
         self._filters = filters
@@ -211,7 +217,7 @@ class Consuming:
                 batch.discards.append(_TOO_LARGE)
                 self._in_flight.finish(publish.packet_id)
             elif self._in_flight.start_again(publish.packet_id):
-                publish.write(batch.out, batch.parts, self._v5, self._session.now_ms())
+                self._write(batch, publish, self._session.now_ms())
             else:
                 return False
         self._unqueued.pop()
@@ -248,7 +254,10 @@ class Consuming:
             publish.position = position
             if delivery.redelivered:
                 publish.flags |= DUP
-            return self._send(batch, publish, consumer)
+            missed = self.absent_until_ms != NEVER and delivery.time_ms <= self.absent_until_ms
+            if not missed or publish.flags & QOS_BITS or consumer is not self._queue.consumer:
+                return self._send(batch, publish, consumer)
+            batch.discards.append(_ABSENT)
         self._in_flight.settle(consumer, position)
         return True
 
@@ -275,12 +284,17 @@ class Consuming:
         elif publish.flags & QOS_BITS:
             if not self._in_flight.start(publish, consumer, batch.writes):
                 return False
-            publish.write(batch.out, batch.parts, self._v5, now_ms)
+            self._write(batch, publish, now_ms)
             return True
         elif repeated:
             batch.discards.append(_MAYBE_SENT)
         else:
-            publish.write(batch.out, batch.parts, self._v5, now_ms)
+            self._write(batch, publish, now_ms)
         if consumer is not None:
             self._in_flight.settle(consumer, publish.position)
         return True
+
+    def _write(self, batch: _Batch, publish: OutgoingPublish, now_ms: i64) -> None:
+        if self._aliases is not None:
+            self._aliases.shorten(publish)
+        publish.write(batch.out, batch.parts, self._v5, now_ms)

@@ -9,6 +9,7 @@ from keepwhile.actors.model.records import Vhost
 from keepwhile.actors.model.vocabulary import Refused
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.listening import Stop, serve_stream
+from keepwhile.gateway.mqtt import statistics
 from keepwhile.gateway.mqtt.connection import MqttConnection
 from keepwhile.gateway.mqtt.retained import remove_expired
 
@@ -19,6 +20,17 @@ _SWEEP_INTERVAL_MS = 300_000
 
 async def serve(core: Core, bound: socket.socket, tls: ssl.SSLContext | None) -> Stop:
     return await serve_stream(core, lambda: MqttConnection(core.front), bound, tls)
+
+
+def answer_counts(core: Core) -> None:
+    """Lets any gateway ask this one for its part of the figures under `$SYS`."""
+
+    def count(vhost: str) -> dict[str, int]:
+        clients = [each.client for each in core.sessions.by_number.values() if each.vhost == vhost]
+        counts = (each.counts() for each in clients if isinstance(each, MqttConnection))
+        return statistics.add_up(core.replica.id_at("vhost", vhost), counts)
+
+    core.methods[statistics.COUNT_METHOD] = count
 
 
 async def sweep_retained(core: Core) -> None:

@@ -6,6 +6,7 @@ from typing import Final
 
 from keepwhile.actors.model.cache import BoundedCache
 from keepwhile.actors.model.messages import mqtt_name, mqtt_route
+from keepwhile.actors.model.mqtt_names import filter_problem, is_reserved
 from keepwhile.gateway.core.message import TOPIC_EXCHANGE
 from keepwhile.gateway.mqtt.errors import ReasonCode, Violation
 from keepwhile.gateway.mqtt.wire import checked_text, safe_text
@@ -34,6 +35,8 @@ def name_of(route: bytes) -> bytes:
     name = _names.get(route)
     if name is None:
         name = safe_name(mqtt_name(route).decode(errors="replace"))
+        if is_reserved(name):
+            name = "\ufffd".encode() + name[1:]  # It must not pass for the broker's own.
         if len(route) <= CACHED_KEY_BYTES_MAX:
             _names.put(route, name)
     return name
@@ -77,12 +80,6 @@ def _filter_problem(topic_filter: str) -> str | None:
         group, _, topic_filter = topic_filter.removeprefix(_SHARE).partition("/")
         if not group or has_wildcard(group) or not topic_filter:
             return "is not of the form $share/GROUP/FILTER"
-    if not topic_filter:
-        return "is empty"
     if topic_filter.count("/") >= LEVELS_MAX:
         return f"has over {LEVELS_MAX} levels"
-    if "#" in topic_filter[:-1]:
-        return "has a # before its end"
-    if any(len(level) > 1 and has_wildcard(level) for level in topic_filter.split("/")):
-        return "has a wildcard that is not a whole level"
-    return None
+    return filter_problem(topic_filter)

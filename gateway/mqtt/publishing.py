@@ -20,20 +20,21 @@ from mypy_extensions import i64, mypyc_attr
 from keepwhile.actors.model.messages import NO_FACTS, Facts, Messages, mqtt_name
 from keepwhile.actors.model.records import CellWrite
 from keepwhile.actors.model.vocabulary import Code, Encoding, Refused
+from keepwhile.gateway.core.access import TopicRefused
 from keepwhile.gateway.core.outcomes import Failed, Problem, Rejected
 from keepwhile.gateway.core.output import Output
 from keepwhile.gateway.core.receipts import Receipt
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.mqtt import cells, content, wire
 from keepwhile.gateway.mqtt import properties as p
+from keepwhile.gateway.mqtt.aliases import TOPIC_ALIASES_MAX
 from keepwhile.gateway.mqtt.errors import ReasonCode, Violation, malformed, protocol_error
 from keepwhile.gateway.mqtt.filters import Filters
 from keepwhile.gateway.mqtt.names import route_of
 from keepwhile.gateway.mqtt.queues import SessionQueue
+from keepwhile.gateway.mqtt.quota import Quota
 from keepwhile.gateway.mqtt.replies import Replies, failure
 from keepwhile.gateway.mqtt.wire import DUP, QOS_2, QOS_BITS, RETAIN, V5, Cursor
-
-TOPIC_ALIASES_MAX: Final = 128
 
 _MQTT: Final = Encoding.MQTT
 _RECEIVED: Final = cells.Unreleased()
@@ -68,6 +69,13 @@ class _Acks:
         self.saving_ahead = False
         self.saved_as_received = False
 
+    def finished_ids(self) -> list[int]:
+        """After a PUBREC, an identifier stays in use unless its message was refused."""
+        if self.first != wire.PUBREC:
+            return self.packet_ids
+        problems = self.problems or {}
+        return [self.packet_ids[at] for at, problem in problems.items() if failure(problem)]
+
 
 @final
 class Publishing:
@@ -97,6 +105,8 @@ class Publishing:
         # With several stores, these wait until the first one's identifiers are saved.
         self._unpublished: list[tuple[Messages, _Acks]] = []
         self._aliases: dict[int, bytes] = {}
+        limit = session.settings.mqtt_receive_maximum
+        self._quota = Quota(limit) if limit and replies.version == V5 else None
         self._producer = ""
         self._sequence = 0
 
@@ -121,6 +131,8 @@ class Publishing:
             properties = content.pack(flags, content.NO_EXPIRY, origin, b"")
         if cursor.remaining() > self._body_bytes_max:
             self._session.check_size(cursor.remaining())
+        if self._quota is not None and packet_id:
+            self._quota.take(packet_id)
         packets = self._packets
         if packets is None or packets.flags != flags:
             self.flush()
@@ -297,7 +309,7 @@ class Publishing:
         if not acks.packet_ids:
             # QoS 0 has no acknowledgement. The history records what a queue refused.
             for problem in problems.values():
-                if isinstance(problem, Failed):
+                if isinstance(problem, Failed) and not self._is_dropped(problem):
                     self._session.end(problem.error)
             return
         acks.problems = problems
@@ -318,15 +330,24 @@ class Publishing:
             problem = None if problems is None else problems.get(index)
             if acks.reason:
                 out.write(replies.ack(acks.first, packet_id, acks.reason))
-            elif problem is None:
+            elif problem is None or (replies.version != V5 and self._is_dropped(problem)):
                 wire.write_ack(out, acks.first, packet_id)
             elif replies.version != V5 and (fatal := _untold_failure(problem)):
                 break
             else:
                 out.write(replies.publish_ack(acks.first, packet_id, problem))
         self._output.write(out.getvalue())
+        if self._quota is not None:
+            self._quota.give_back(acks.finished_ids())
         if fatal is not None:
             self._session.end(fatal)
+
+    def _is_dropped(self, problem: Problem) -> bool:
+        """Whether the client goes on after this refusal. The history has it in any case."""
+        if not isinstance(problem, Failed) or problem.error.code is not Code.ACCESS_REFUSED:
+            return False
+        for_all = self._session.settings.mqtt_drop_refused_publishes
+        return for_all or isinstance(problem.error, TopicRefused)
 
 
 def _publish_properties(data: bytes) -> p.Properties:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Final, final
 
+from keepwhile.actors.host.settings import Settings
 from keepwhile.actors.model.matchers import MQTT_FILTER
 from keepwhile.actors.model.messages import split_route
 from keepwhile.actors.model.patterns import Pattern
@@ -21,12 +22,10 @@ from keepwhile.actors.model.vocabulary import (
 )
 from keepwhile.gateway.core.consumer import Consumer
 from keepwhile.gateway.core.message import TOPIC_EXCHANGE
+from keepwhile.gateway.core.mqtt_rights import MqttRights
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.mqtt.content import origin_of
 from keepwhile.gateway.mqtt.packets import NO_LOCAL, QOS, RETAIN_AS_PUBLISHED, Subscription
-
-MESSAGES_MAX = 1_000_000
-BYTES_MAX = 256 * 1024 * 1024
 
 _NAME_BYTES_MAX = 255
 _CELL_OVERHEAD_BYTES: Final = 256
@@ -49,11 +48,13 @@ class SessionQueue:
         self.client_id = client_id
         self.origin = origin_of(client_id)
         self.expiry_seconds = expiry_seconds
-        self.name = _fitted(MQTT_SESSION_PREFIX + client_id)
+        self.name = session_queue(client_id)
         self.id = 0
         self.durable = False
         self.consumer: Consumer | None = None
         self._session = session
+        rights = session.rights
+        self.rules = rights if isinstance(rights, MqttRights) else None
         self._claim = ""
         self._access_version = -1
         self._may_read_exchange = False
@@ -82,7 +83,7 @@ class SessionQueue:
             self.name,
             durable=durable,
             exclusive=not durable,
-            arguments=queue_arguments(self.expiry_seconds or None),
+            arguments=queue_arguments(self._session.settings, self.expiry_seconds or None),
             bindings=[(TOPIC_EXCHANGE, s.filter, binding_arguments(s)) for s in subscriptions],
         )
         self.id, self.durable = queue.id, durable
@@ -92,6 +93,8 @@ class SessionQueue:
 
         A lasting session is filtered rather than refused, which would lock its client out.
         """
+        if self.rules is not None:
+            return self.rules.may_read(route)
         if self._access_version != self._session.access_version:
             self._access_version = self._session.access_version
             self._may_read_exchange = self._session.rights.allows("read", TOPIC_EXCHANGE)
@@ -147,15 +150,19 @@ def _fitted(name: str) -> str:
     return f"{start}~{hashlib.sha256(encoded).hexdigest()}"
 
 
+def session_queue(client_id: str) -> str:
+    return _fitted(MQTT_SESSION_PREFIX + client_id)
+
+
 def shared_queue(topic_filter: str) -> str:
     return _fitted(MQTT_SHARED_PREFIX + topic_filter.partition("/")[2])
 
 
-def queue_arguments(expiry_seconds: int | None = None) -> dict[str, Any]:
+def queue_arguments(settings: Settings, expiry_seconds: int | None = None) -> dict[str, Any]:
     arguments = {
         "x-queue-type": "classic",
-        "x-max-length": MESSAGES_MAX,
-        "x-max-length-bytes": BYTES_MAX,
+        "x-max-length": settings.mqtt_queue_messages_max,
+        "x-max-length-bytes": settings.mqtt_queue_bytes_max,
     }
     if expiry_seconds is not None and expiry_seconds * 1000 <= TTL_MS_MAX:
         arguments["x-expires"] = expiry_seconds * 1000 or _AT_ONCE_MS

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 from keepwhile.actors.link.commands import Command, ReadCells, WriteCells
+from keepwhile.actors.model.mqtt_names import is_reserved
 from keepwhile.actors.model.records import CellWrite
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.mqtt import cells
@@ -105,7 +106,7 @@ class RetainedSender:
             publish = outgoing(name, message.properties, message.body, options, published_ms)
             if publish.expires_ms != NEVER and publish.expires_ms <= now_ms:
                 expired.append(cells.unretain(self._session.vhost_id, name, value))
-            elif self._queue.may_read(route_of(name)):
+            elif not is_reserved(name) and self._queue.may_read(route_of(name)):
                 sendable.append(publish)
         if expired:
             self._queue.save(expired)

@@ -17,16 +17,18 @@ from keepwhile.actors.model.messages import Messages
 from keepwhile.actors.model.policy import TTL_MS_MAX
 from keepwhile.actors.model.records import CellWrite
 from keepwhile.actors.model.vocabulary import Code, Encoding, Refused
+from keepwhile.gateway.core.access import TopicRefused
 from keepwhile.gateway.core.output import Output
 from keepwhile.gateway.core.session import Session
 from keepwhile.gateway.mqtt import cells, content, queues
+from keepwhile.gateway.mqtt.aliases import Aliases
 from keepwhile.gateway.mqtt.consuming import Consuming
 from keepwhile.gateway.mqtt.errors import protocol_error
 from keepwhile.gateway.mqtt.filters import Filters
 from keepwhile.gateway.mqtt.inflight import IN_FLIGHT_MAX, InFlight
 from keepwhile.gateway.mqtt.names import route_of
 from keepwhile.gateway.mqtt.packets import Connect, Will
-from keepwhile.gateway.mqtt.properties import RECEIVE_MAXIMUM, WILL_DELAY
+from keepwhile.gateway.mqtt.properties import RECEIVE_MAXIMUM, TOPIC_ALIAS_MAXIMUM, WILL_DELAY
 from keepwhile.gateway.mqtt.publishing import Publishing
 from keepwhile.gateway.mqtt.replies import Replies
 from keepwhile.gateway.mqtt.subscriptions import Subscriptions
@@ -47,9 +49,13 @@ class MqttSession:
         receive_maximum: int = connect.properties.get(RECEIVE_MAXIMUM, usual)
         queue = queues.SessionQueue(session, connect.client_id, connect.expiry_seconds)
         filters = Filters()
+        aliases_max: int = connect.properties.get(TOPIC_ALIAS_MAXIMUM, 0)
+        aliases = Aliases(aliases_max, replies.packet_bytes_max) if aliases_max else None
         self.in_flight = InFlight(queue, output, replies, receive_maximum)
         self.publishing = Publishing(session, queue, filters, output, replies)
-        self.consuming = Consuming(session, queue, filters, self.in_flight, output, replies)
+        self.consuming = Consuming(
+            session, queue, filters, self.in_flight, output, replies, aliases
+        )
         self.subscriptions = Subscriptions(
             session, queue, filters, self.consuming, output, replies, receive_maximum
         )
@@ -84,12 +90,17 @@ class MqttSession:
             await session.set_will(queue.id, will[0], delay_ms, cell)
         return resumed
 
+    def is_lasting(self) -> bool:
+        return self._queue.durable
+
     def start(self) -> None:
         """Lets messages follow the CONNACK."""
         if self._unfinished:
             self.consuming.restore(self._unfinished)
             self._unfinished = {}
         self.consuming.resume()
+        if self._queue.durable:
+            self.subscriptions.watch_system(())
 
     async def _resume(self, clean_start: bool) -> bool:
         session, queue = self._session, self._queue
@@ -110,6 +121,8 @@ class MqttSession:
             queue.id = 0
             return False
         queue.durable = True
+        if not session.settings.mqtt_queue_qos0:
+            self.consuming.absent_until_ms = session.connected_ms
         await cleared
         await self._set_expiry(queue.expiry_seconds)
         for key, value in await session.read_cells(queue.id):
@@ -122,12 +135,14 @@ class MqttSession:
         return True
 
     async def _set_expiry(self, seconds: int) -> None:
-        record, arguments = self._queue.record(), queues.queue_arguments(seconds)
-        if record is not None and record.arguments.get("x-expires") != arguments.get("x-expires"):
+        """This also brings the queue's bounds in line with the settings."""
+        record = self._queue.record()
+        arguments = queues.queue_arguments(self._session.settings, seconds)
+        if record is not None and record.arguments != arguments:
             await self._session.topology.change_arguments(self._queue.name, arguments)
 
-    def _checked_will(self, will: Will) -> tuple[Messages, int, CellWrite | None]:
-        """Returns its message, its delay and its retained copy."""
+    def _checked_will(self, will: Will) -> tuple[Messages, int, CellWrite | None] | None:
+        """Returns its message, its delay and its retained copy, unless the rules drop it."""
         session, name = self._session, will.name.encode()
         delay_ms = min(will.properties.pop(WILL_DELAY, 0) * 1000, TTL_MS_MAX)
         stored, facts = content.store(will.flags, self._queue.origin, will.properties)
@@ -136,7 +151,11 @@ class MqttSession:
             Encoding.MQTT, persistent, [route_of(name)], [stored], [will.payload], [facts]
         )
         session.check_size(len(will.payload))
-        session.routes.check(message)
+        try:
+            session.routes.check(message)
+        except TopicRefused as error:
+            session.note_refused(error, message)
+            return None
         cell = None
         if will.flags & RETAIN:
             cell = cells.retain(session.vhost_id, name, cells.Retained(0, stored, will.payload))[0]

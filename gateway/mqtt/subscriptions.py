@@ -1,6 +1,7 @@
 """Subscribing and unsubscribing: bindings for ordinary filters, memberships for shared ones."""
 
 import asyncio
+from collections.abc import Iterable
 from typing import Any
 
 from keepwhile.actors.link.commands import Delete, Put
@@ -11,7 +12,7 @@ from keepwhile.gateway.core.consumer import Consumer
 from keepwhile.gateway.core.message import TOPIC_EXCHANGE
 from keepwhile.gateway.core.output import Output
 from keepwhile.gateway.core.session import Session
-from keepwhile.gateway.mqtt import cells, packets, queues, wire
+from keepwhile.gateway.mqtt import cells, packets, queues, system, wire
 from keepwhile.gateway.mqtt.consuming import Consuming
 from keepwhile.gateway.mqtt.errors import ReasonCode
 from keepwhile.gateway.mqtt.filters import Filters, Options
@@ -54,6 +55,7 @@ class Subscriptions:
         self._shared_prefetch = min(receive_maximum, _SHARED_PREFETCH_MAX)
         self._members: dict[str, Consumer] = {}
         self._retained = RetainedSender(session, queue, consuming)
+        self._system: system.SystemTopics | None = None
 
     async def restore(self) -> None:
         replica, known = self._session.replica, self._filters.subscriptions
@@ -66,8 +68,20 @@ class Subscriptions:
             await self._consume_shared(subscription)
         self._filters.refresh()
 
+    def watch_system(self, new: Iterable[Subscription]) -> None:
+        """Sends `$SYS` if it is subscribed to. `new` get its values as retained messages."""
+        if self._session.closed:
+            return
+        if any(name.startswith(system.ROOT) for name in self._filters.subscriptions):
+            self._system = self._system or system.SystemTopics(
+                self._session, self._queue, self._filters, self._consuming
+            )
+            self._system.watch([each for each in new if each.filter.startswith(system.ROOT)])
+
     def close(self) -> None:
         self._retained.close()
+        if self._system is not None:
+            self._system.close()
 
     async def subscribe(self, cursor: Cursor, bridge: bool) -> None:
         """Reads and answers a SUBSCRIBE. A long one is taken in steps."""
@@ -94,6 +108,7 @@ class Subscriptions:
             self._output.write(suback)
         self._retained.carry_on(first_part)
         self._consuming.resume()
+        self.watch_system(retained.values())
 
     async def _subscribe_some(
         self, wanted: list[Subscription], results: FilterResults, retained: dict[str, Subscription]
@@ -134,6 +149,8 @@ class Subscriptions:
         if is_shared(topic_filter):
             rights.check("write", "queue", queues.shared_queue(topic_filter))
             rights.check("read", "queue", queues.shared_queue(topic_filter))
+            if self._queue.rules is not None:
+                self._queue.rules.check_reads_all(without_share(topic_filter))
         else:
             rights.check("write", "queue", self._queue.name)
         key = without_share(topic_filter)
@@ -157,8 +174,11 @@ class Subscriptions:
             await self._queue.declare([])
         for attempt in range(1, _JOIN_ATTEMPTS + 1):
             try:
+                # A group keeps the bounds that it began with.
+                known = session.topology.queue(name)
+                arguments = known.arguments if known else queues.queue_arguments(session.settings)
                 group = await session.topology.declare_queue(
-                    name, auto_delete=True, arguments=queues.queue_arguments()
+                    name, auto_delete=True, arguments=arguments
                 )
                 membership = Membership(self._queue.id, group.id, cells.pack(subscription))
                 joined = session.ask(Put(membership))

@@ -4,7 +4,7 @@
 
 from typing import Final
 
-from keepwhile.actors.model import limits, records
+from keepwhile.actors.model import limits, mqtt_rules, records
 from keepwhile.actors.model.flags import KEEP_WHILE_BINDINGS
 from keepwhile.actors.model.records import Binding, Exchange, Record, Topic
 from keepwhile.actors.model.vocabulary import Code, Refused
@@ -53,10 +53,11 @@ def keep_while(record: Record, tree: Tree) -> KeepWhile:
             owner = (tree.id_at(*record.connection.path),) if record.connection else ()
             return KeepWhile(exist=(record.session, *owner))
         case records.Permission() | records.TopicPermission():
-            user = tree.id_at("user", record.user)
-            if not user:
-                raise Refused(Code.NOT_FOUND, f"no user '{record.user}'")
-            return KeepWhile(exist=(user, _vhost(record.vhost, tree)))
+            return KeepWhile(exist=(_user(record.user, tree), _vhost(record.vhost, tree)))
+        case records.Parameter() if record.component == mqtt_rules.COMPONENT:
+            name = mqtt_rules.user_of(record.name)
+            holder = () if name is None else (_user(name, tree),)
+            return KeepWhile(exist=(*holder, _vhost(record.vhost, tree)))
         case records.Parameter() if record.component == limits.OF_USER:
             return KeepWhile(exist=(tree.id_at("user", limits.user_of(record)),))
         case records.Policy() | records.Parameter() if record.vhost:
@@ -81,6 +82,12 @@ def _home(
     if owner is not None:
         return vhost, tree.id_at(*owner.path)
     return (vhost,) if record.durable else (vhost, tree.id_at("boot"))
+
+
+def _user(name: str, tree: Tree) -> int:
+    if user := tree.id_at("user", name):
+        return user
+    raise Refused(Code.NOT_FOUND, f"no user '{name}'")
 
 
 def _vhost(name: str, tree: Tree) -> int:

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from keepwhile.actors.model import operator_policies, passwords, policy, records
+from keepwhile.actors.model import mqtt_rules, operator_policies, passwords, policy, records
 from keepwhile.actors.model.matchers import (
     DELAYED,
     HASH_WEIGHT_MAX,
@@ -67,6 +67,8 @@ def validated(record: Record, nodes: Nodes, amended: bool = False) -> Record:
                 raise _invalid(f"apply-to must be one of {', '.join(policy.APPLY_TO)}")
         case records.Parameter(component=operator_policies.COMPONENT):
             validated(operator_policies.as_policy(record), nodes)
+        case records.Parameter() if record.component == mqtt_rules.COMPONENT:
+            return mqtt_rules.record_of(record.vhost, record.name, record.value)
         case records.Parameter() if record.path == records.DEFAULT_POLICY_PATH:
             if not isinstance(record.value, dict):
                 raise _invalid("the default policy must be a map")

@@ -32,6 +32,8 @@ BODIES = {
     "PolicyBody": {"pattern": "q", "definition": {"max-length": 9}},
     "ClusterSettings": {"url": "tcp://127.0.0.1:1"},
     "LimitBody": {"value": 1000},
+    "RulesBody": {"rules": ["topic read a/#"]},
+    "RetainedBody": {"messages": [{"topic": "a", "payload": "bQ=="}]},
     "ValueBody": {"value": 1},
     "NameBody": {"name": "c"},
     "UsersBody": {"users": ["nobody"]},
@@ -42,6 +44,7 @@ BODIES = {
 NAMES = {
     "exchanges": "x",
     "jobs": "compaction",
+    "mqtt": "all",
     "nodes": "store-0",
     "feature-flags": "tie_binding_to_dest_with_keep_while_cond",
 }
@@ -103,6 +106,10 @@ class World:
             api.put("/api/operator-policies/v/q", BODIES["PolicyBody"])
         if template == "/api/vhosts/{vhost}":
             api.delete("/api/vhosts/v/deletion/protection")
+        if subject == "mqtt":
+            api.put("/api/mqtt/rules/v/all", BODIES["RulesBody"])
+            api.put("/api/queues/v/mqtt-session-all", {})
+            return template.format_map(values) + ("?filter=a" if "retained" in template else "")
         if "{subscription}" in template:
             api.put("/api/topics/v/q/subscriptions/s")
         if "{id}" in template:
