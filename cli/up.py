@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from keepwhile.actors.host import runtime
 from keepwhile.actors.host.logs import apply_log_settings, configure_logging
+from keepwhile.actors.host.mqtt_listeners import mqtt_listeners
 from keepwhile.actors.host.reloading import hold_hangups
 from keepwhile.actors.host.settings import Settings, StartupError
 from keepwhile.actors.host.settings_file import listening_ports, load_settings
@@ -93,6 +94,10 @@ def _client_addresses(settings: Settings) -> list[str]:
                 host = "127.0.0.1"  # Without CURVE, the gateways keep the port there.
         if scheme != "store":
             addresses.append(f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}")
+    for own in mqtt_listeners(settings):
+        runtime.listen(own.settings, "mqtt_listeners", own.port).close()
+        host = own.settings.host
+        addresses.append(f"{own.scheme}://{f'[{host}]' if ':' in host else host}:{own.port}")
     return addresses
 
 

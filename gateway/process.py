@@ -11,6 +11,7 @@ from keepwhile.actors.actor import Actor
 from keepwhile.actors.cluster.discovery import Discovery, fixed_dial
 from keepwhile.actors.host import runtime
 from keepwhile.actors.host.clock import Clock
+from keepwhile.actors.host.mqtt_listeners import mqtt_listeners
 from keepwhile.actors.host.reloading import LiveSettings
 from keepwhile.actors.host.settings import Settings
 from keepwhile.gateway import addresses, succession
@@ -22,7 +23,7 @@ from keepwhile.gateway.core.memory import watch_memory
 from keepwhile.gateway.mqtt.listener import answer_counts, sweep_retained
 from keepwhile.gateway.replication.remote import MakeClient
 from keepwhile.gateway.replication.replicators import Replicators
-from keepwhile.gateway.tls import reloadable_context, wants_tls
+from keepwhile.gateway.tls import listener_context, reloadable_context, wants_tls
 from keepwhile.gateway.zeromq.listener import keep_on_loopback
 
 # A protocol's folder has a module `listener` with `async def serve(core, socket, tls) -> Stop`.
@@ -48,13 +49,17 @@ def run(live: LiveSettings, make_client: MakeClient, predecessor: str | None) ->
     actor = Actor(live, "gateway")
     if "zmq_port" in bound and not settings.curve_key_file:
         bound["zmq_port"] = keep_on_loopback(settings, bound["zmq_port"])
+    kinds = [(f"{folder}.listener", tls if secure else None) for _, folder, secure in wanted]
     sockets = list(bound.values())
+    for own in mqtt_listeners(settings):
+        module = "http.mqtt_only" if own.is_websocket else "mqtt.listener"
+        kinds.append((module, listener_context(live, own) if own.is_secure else None))
+        sockets.append(runtime.listen(own.settings, "mqtt_listeners", own.port))
     if predecessor:
         sockets = succession.inherit(settings, predecessor, sockets)
     succession.offer(settings, actor.slot.name, sockets)
     listeners = [
-        (folder, each, tls if secure else None)
-        for (_, folder, secure), each in zip(wanted, sockets, strict=True)
+        (module, each, context) for (module, context), each in zip(kinds, sockets, strict=True)
     ]
     uvloop.run(_serve(settings, actor, listeners, make_client))
 
@@ -71,9 +76,7 @@ async def _serve(
     if dial is None:
         core.spawn(Discovery(settings).follow(core.stores))
     # Loading the protocols now overlaps with the store's start.
-    modules = [
-        importlib.import_module(f"keepwhile.gateway.{each[0]}.listener") for each in listeners
-    ]
+    modules = [importlib.import_module(f"keepwhile.gateway.{each[0]}") for each in listeners]
     stops: list[Stop] = []
     stops_first: list[Stop] = []  # These need the core to finish their work.
 

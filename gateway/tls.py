@@ -5,6 +5,7 @@ import ssl
 from functools import partial
 from typing import Any
 
+from keepwhile.actors.host.mqtt_listeners import MqttListener
 from keepwhile.actors.host.reloading import LiveSettings
 from keepwhile.actors.host.settings import Settings, StartupError
 from keepwhile.actors.host.settings_file import listening_ports
@@ -57,6 +58,13 @@ def reloadable_context(live: LiveSettings) -> ssl.SSLContext:
     """Each reload reads the files again, whether or not their names have changed."""
     context = tls_context(live.settings)
     live.on_reload(lambda coming: partial(setattr, context, "latest", tls_context(coming)))
+    return context
+
+
+def listener_context(live: LiveSettings, listener: MqttListener) -> ssl.SSLContext:
+    """Each reload reads the files that this listener started with again."""
+    context = tls_context(listener.settings)
+    live.on_reload(lambda _: partial(setattr, context, "latest", tls_context(listener.settings)))
     return context
 
 

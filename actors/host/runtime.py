@@ -127,9 +127,9 @@ def forget_broker(settings: Settings) -> None:
             os.close(descriptor)
 
 
-def listen(settings: Settings, port_setting: str) -> socket.socket:
+def listen(settings: Settings, port_setting: str, port: int = 0) -> socket.socket:
     """Bind a port that this broker's gateways share. The caller starts listening when ready."""
-    port: int = getattr(settings, port_setting)
+    port = port or getattr(settings, port_setting)
     where = f"cannot listen on {settings.host} port {port} ({port_setting})"
     try:
         family, address = _resolve(settings.host, port)

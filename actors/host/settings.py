@@ -79,6 +79,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     auth_http_scopes: tuple[str, ...] = ()
     identity_ca_file: str = ""
 
+    mqtt_listeners: tuple[str, ...] = ()
     mqtt_anonymous_from: Literal["loopback", "anywhere"] = "loopback"
     mqtt_unknown_users_are_anonymous: bool = False
     mqtt_drop_refused_publishes: bool = False

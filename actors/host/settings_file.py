@@ -16,6 +16,7 @@ import msgspec
 from msgspec import inspect
 
 from keepwhile.actors.host.logs import one_line
+from keepwhile.actors.host.mqtt_listeners import mqtt_listeners
 from keepwhile.actors.host.settings import Settings, StartupError, is_safe_url
 from keepwhile.actors.host.typed_text import NotUtf8, decode_typed_text
 from keepwhile.actors.model.spelling import closest, did_you_mean
@@ -32,6 +33,20 @@ _BYTE_UNITS |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt"
 _SECOND_UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _QUANTITY = re.compile(r"([-+]?[0-9][0-9_]{0,30}(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?)\s*([a-z]*)")
 _ODD_BOOLEAN = re.compile(r"(?im)^([^=#\n]+=[ \t]*)(true|false)(?=[ \t]*(#.*)?$)")
+
+# Each has a line that only that broker's file has.
+_FOREIGN_FILES = (
+    (
+        r"(?m)^[ \t]*(listener|port|allow_anonymous|persistence|include_dir|(password|acl|pid)_file"
+        r"|log_dest|connection)[ \t]+[^= \t]",
+        "mosquitto MOSQUITTO_CONF --plan",
+    ),
+    (
+        r"(?m)^[ \t]*(default_pass|load_definitions|(listeners|loopback_users|management|log|mqtt"
+        r"|ssl_options|vm_memory_high_watermark|disk_free_limit|cluster_formation)\.[\w.]+)[ \t]*=",
+        "rabbitmq HTTP_URL --rabbitmq-conf FILE --plan",
+    ),
+)
 
 # Where a value was given, the name as it was typed, and the value.
 _Given = tuple[str, str, Any]
@@ -126,6 +141,10 @@ def _from_file(path: Path) -> Iterator[_Given]:
     except NotUtf8 as error:
         problem = "the config file is not UTF-8; save it as UTF-8"
         raise _error(f"{path}:{error.line}", problem) from None
+    for pattern, command in _FOREIGN_FILES:
+        if re.search(pattern, text):
+            problem = f"this is another broker's file; `keepwhile migrate {command}` converts it"
+            raise _error(str(path), problem)
     seen: set[str] = set()
     for key, value in _parse_toml(path, text).items():
         place = _place_of(path, text, key)
@@ -287,6 +306,24 @@ def _check_together(settings: Settings, places: Mapping[str, str]) -> None:
             problem = f"{other} and {name} are both {port}; change one, or set it to 0 for off"
             raise _error(places.get(name) or places[other], problem)
         users[port] = name
+    _check_mqtt_listeners(settings, places, users)
+
+
+def _check_mqtt_listeners(
+    settings: Settings, places: Mapping[str, str], users: Mapping[int, str]
+) -> None:
+    try:
+        listeners = mqtt_listeners(settings)
+    except ValueError as error:
+        raise _error(places["mqtt_listeners"], str(error)) from None
+    taken = {(settings.host, port): name for port, name in users.items()}
+    for each in listeners:
+        own = each.settings.host
+        for (host, port), name in taken.items():
+            if port == each.port and (host == own or {host, own} & {"0.0.0.0", "::"}):
+                problem = f"{name} and mqtt_listeners both have port {port}; change one"
+                raise _error(places["mqtt_listeners"], problem)
+        taken[own, each.port] = "mqtt_listeners"
 
 
 def _check_proxies(settings: Settings, places: Mapping[str, str]) -> None:

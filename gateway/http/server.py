@@ -47,13 +47,19 @@ _HEADERS = {
 
 
 async def serve(core: Core, bound: socket.socket, tls: ssl.SSLContext | None) -> Stop:
-    app, shared = web.Application(middlewares=[auditing.watch, _word_errors]), Shared(core)
+    app, shared = web.Application(middlewares=[auditing.watch, word_errors]), Shared(core)
     for path in upgrade.PATHS:
         app.router.add_route("*", path, partial(upgrade.upgrade, core))
     # Where two routes fit a path, the one with fewer names wins.
     for route in sorted(table.ROUTES, key=lambda route: route.path.count("{")):
         for method in ("GET", "HEAD") if route.method == "GET" else (route.method,):
             app.router.add_route(method, _pattern(route.path), partial(_answer, shared, route))
+    return await serve_application(core, app, bound, tls)
+
+
+async def serve_application(
+    core: Core, app: web.Application, bound: socket.socket, tls: ssl.SSLContext | None
+) -> Stop:
     app.on_response_prepare.extend([_name_server, partial(_close_if_retired, core)])
     runner = web.AppRunner(
         app,
@@ -99,7 +105,7 @@ def _pattern(path: str) -> str:
 
 
 @web.middleware
-async def _word_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def word_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         socket_of(request).request_came()
         guards.check_path(request)

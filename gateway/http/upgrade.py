@@ -31,13 +31,14 @@ _HANDSHAKE_HEADERS = ("Connection", "Upgrade", "Sec-WebSocket-Key", "Sec-WebSock
 _KEY = re.compile(r"[A-Za-z0-9+/]{22}==")
 
 
-async def upgrade(core: Core, request: web.Request) -> web.StreamResponse:
+async def upgrade(core: Core, request: web.Request, only_path: str = "") -> web.StreamResponse:
     """This needs no HTTP authentication: the client logs in inside its protocol."""
     if request.method != "GET":
         raise missing("such route")
     if not _origin_allowed(request, core.settings.websocket_origins):
         raise web.HTTPForbidden(text="this Origin is not in the setting websocket_origins")
-    subprotocol = _choose_subprotocol(request)
+    path = only_path or request.path
+    subprotocol = _choose_subprotocol(request, path)
     acceptance = _accept(request, subprotocol)
     peer = guards.peer(core, request)[:2]
     if socket_of(request).is_closing():
@@ -45,7 +46,7 @@ async def upgrade(core: Core, request: web.Request) -> web.StreamResponse:
     socket = socket_of(request).take_back()
     socket.write(acceptance)
     # MQTT clients must name their subprotocol, but STOMP clients often name none.
-    mqtt = _SUBPROTOCOLS.get(subprotocol or "", request.path) == "/mqtt"
+    mqtt = _SUBPROTOCOLS.get(subprotocol or "", path) == "/mqtt"
     engine = MqttConnection(core.front) if mqtt else StompConnection(core.front)
     websocket = WebSocket(socket, core.transport(engine), None if mqtt else split_written, peer)
     socket.set_protocol(websocket)
@@ -58,10 +59,10 @@ def _header(request: web.Request, name: str) -> str:
     return ",".join(request.headers.getall(name, ()))
 
 
-def _choose_subprotocol(request: web.Request) -> str | None:
+def _choose_subprotocol(request: web.Request, asked: str) -> str | None:
     offered = [each.strip() for each in _header(request, "Sec-WebSocket-Protocol").split(",")]
     for name, path in _SUBPROTOCOLS.items():
-        if name in offered and request.path in ("/ws", path):
+        if name in offered and asked in ("/ws", path):
             return name
     if any(offered):
         raise web.HTTPBadRequest(text=f"no subprotocol that {request.path} speaks was offered")
@@ -80,7 +81,7 @@ def _accept(request: web.Request, subprotocol: str | None) -> bytes:
     handshake = H11Handshake(SERVER)
     try:
         handshake.initiate_upgrade_connection(
-            [(name.encode(), value.encode()) for name, value in given.items()], request.path
+            [(name.encode(), value.encode()) for name, value in given.items()], "/"
         )
     except RemoteProtocolError as error:
         if getattr(error.event_hint, "status_code", None) == web.HTTPUpgradeRequired.status_code:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from keepwhile import __version__
-from keepwhile.actors.model import limits, records
+from keepwhile.actors.model import limits, mqtt_rules, records
 from keepwhile.gateway.bridges import values
 from keepwhile.gateway.core.replica import Replica
 from keepwhile.gateway.http import pacing, shapes
@@ -38,6 +38,12 @@ def _exchange(exchange: records.Exchange) -> Json | None:
 
 def _bridge(parameter: records.Parameter) -> Json | None:
     return values.shown(parameter) if parameter.component in values.COMPONENTS else None
+
+
+def _mqtt_rules(parameter: records.Parameter) -> Json | None:
+    if parameter.component != mqtt_rules.COMPONENT:
+        return None
+    return {"vhost": parameter.vhost, "name": parameter.name, "rules": parameter.value}
 
 
 def _queue(topic: records.Topic) -> Json | None:
@@ -81,6 +87,8 @@ async def export(replica: Replica, vhost: str | None) -> Json:
             document["keepwhile_clusters"] = [shapes.cluster(each) for each in clusters]
         if defaults := replica.at(records.Parameter, *records.DEFAULT_POLICY_PATH):
             document[schema.DEFAULT_POLICY] = defaults.value
+    if rules := await section(records.Parameter, _mqtt_rules):
+        document["keepwhile_mqtt_rules"] = rules
     return document | {
         "parameters": await section(records.Parameter, _bridge)
         + tenants.parameters(replica, vhost),

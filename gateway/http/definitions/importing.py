@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from keepwhile.actors.link.commands import Import, NamedBinding
-from keepwhile.actors.model import limits, operator_policies, passwords, policy, records
+from keepwhile.actors.model import limits, mqtt_rules, operator_policies, passwords, policy, records
 from keepwhile.actors.model.matchers import DELAYED, MATCHERS
 from keepwhile.actors.model.patterns import Pattern
 from keepwhile.actors.model.spelling import did_you_mean
@@ -225,6 +225,11 @@ class Plan:
         schema.check_global_parameter(entry.name)
         if entry.name != "internal_cluster_id":  # It names the broker that made the export.
             self._add(records.Parameter("", shapes.GLOBAL, entry.name, storable(entry.value)))
+
+    def _keepwhile_mqtt_rules(self, entry: schema.MqttRules) -> None:
+        if user := mqtt_rules.user_of(entry.name):
+            self._need("user", "user", user)
+        self._add(mqtt_rules.record_of(self._vhost(entry.vhost), entry.name, entry.rules))
 
     def _keepwhile_clusters(self, entry: schema.ClusterSettings) -> None:
         if not entry.name:

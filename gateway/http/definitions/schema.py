@@ -98,6 +98,12 @@ class RuntimeParameter(Struct):
     vhost: str | None = None
 
 
+class MqttRules(Struct):
+    name: str
+    rules: list[str]
+    vhost: str | None = None
+
+
 class GlobalParameter(Struct):
     name: str
     value: Any = None
@@ -183,6 +189,7 @@ SECTIONS: dict[str, type[Struct]] = {
     "parameters": RuntimeParameter,
     "global_parameters": GlobalParameter,
     "keepwhile_clusters": ClusterSettings,
+    "keepwhile_mqtt_rules": MqttRules,
     "policies": Policy,
     "exchanges": Exchange,
     "queues": Queue,
