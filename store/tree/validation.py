@@ -149,7 +149,8 @@ def check_equivalent(new: Topic | Exchange, current: Topic | Exchange) -> None:
             name for name in new.arguments | current.arguments if name[2:] in policy.TOPIC_KEYS
         ]
         # As in RabbitMQ 4.2 these are not compared, and the first values stay in force.
-        names = [each for each in names if each[2:] not in ("consumer-timeout", *policy.RETRY_KEYS)]
+        uncompared = {"consumer-timeout", *policy.RETRY_KEYS}
+        names = [each for each in names if each[2:] not in uncompared]
         if new.owner is None:
             compared.insert(0, ("durable", new.durable, current.durable))
     else:
