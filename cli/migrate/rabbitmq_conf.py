@@ -85,6 +85,13 @@ _MATCHES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "load_definitions": ("definitions_file", str),
     "management.load_definitions": ("definitions_file", str),
     "definitions.local.path": ("definitions_file", str),
+    "auth_oauth2.issuer": ("oauth_issuer", str),
+    "auth_oauth2.jwks_uri": ("oauth_jwks_url", str),
+    "auth_oauth2.jwks_url": ("oauth_jwks_url", str),
+    "auth_oauth2.resource_server_id": ("oauth_resource_server_id", str),
+    "auth_oauth2.verify_aud": ("oauth_verify_audience", _truth),
+    "auth_oauth2.scope_prefix": ("oauth_scope_prefix", str),
+    "auth_oauth2.additional_scopes_key": ("oauth_scope_claims", str.split),
     "log.console.level": ("log_level", _level),
     "log.file.level": ("log_level", _level),
     "log.console.formatter": ("log_format", _format),
@@ -99,6 +106,8 @@ _REMEDIES = {
     "cluster_partition_handling": "machines share a PostgreSQL database instead",
     "vm_memory_high_watermark.": "give memory_alarm_bytes a size",
     "disk_free_limit.": "give disk_free_min_bytes a size",
+    "auth_oauth2.": "see the settings that start with oauth_",
+    "auth_http.": "see the settings that start with auth_http_",
     "log.": "logs go to standard error",
     "prometheus.": "metrics are at /metrics on http_port",
     "web_mqtt.": "WebSockets are served on http_port",
@@ -134,6 +143,8 @@ class _Reader:
             self.verifies = _one_of(verify_peer=True, verify_none=False)(value)
         elif key == "ssl_options.fail_if_no_peer_cert":
             self.requires = _truth(value)
+        elif key.startswith("auth_oauth2.preferred_username_claims."):
+            self.settings.setdefault("oauth_user_claims", []).append(value)
         elif key == "loopback_users":
             self.loopback_users = _one_of(none={})(value)
         elif key.startswith("loopback_users."):

@@ -25,6 +25,8 @@ disk_free_limit.absolute = 2GB
 vm_memory_high_watermark.absolute = 512MiB
 loopback_users.guest = false
 heartbat = 30
+auth_oauth2.verify_aud = false
+auth_oauth2.preferred_username_claims.1 = email
 """
 
 
@@ -45,6 +47,8 @@ def test_a_rabbitmq_conf_gives_the_settings_that_match(saved):
         "disk_free_min_bytes": 2_000_000_000,
         "memory_alarm_bytes": 512 << 20,
         "loopback_users": [],
+        "oauth_verify_audience": False,
+        "oauth_user_claims": ["email"],
     }
     assert matched.unmatched == [
         "line 6: default_pass (that user comes with the definitions)",
