@@ -92,6 +92,8 @@ _MATCHES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "auth_oauth2.verify_aud": ("oauth_verify_audience", _truth),
     "auth_oauth2.scope_prefix": ("oauth_scope_prefix", str),
     "auth_oauth2.additional_scopes_key": ("oauth_scope_claims", str.split),
+    "auth_http.user_path": ("auth_http_url", str),
+    "auth_http.http_method": ("auth_http_method", _one_of(get="get", post="post")),
     "log.console.level": ("log_level", _level),
     "log.file.level": ("log_level", _level),
     "log.console.formatter": ("log_format", _format),
