@@ -47,6 +47,7 @@ class TopicRow(Struct, gc=False):
     counts: Counts
     unacknowledged_bytes: int = 0
     stored_bytes: int = 0  # Of all the bodies that its log holds.
+    rejections: dict[str, int] | None = None  # By reason, if there were any.
 
 
 class SubscriptionStats(Struct):

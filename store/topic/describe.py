@@ -52,6 +52,11 @@ def held_bytes(topic: Topic) -> int:
     return total
 
 
+def _rejections(topic: Topic) -> dict[str, int]:
+    fates = (topic.info.fates or Counter()).items()
+    return {reason: count for (fate, reason), count in fates if fate == "rejected"}
+
+
 def row(topic: Topic, store_name: str) -> TopicRow:
     info = topic.info
     ready, ready_bytes, held = backlog(topic)
@@ -71,6 +76,7 @@ def row(topic: Topic, store_name: str) -> TopicRow:
         info.tally.counts(),
         held_bytes(topic),
         stored_bytes=0 if topic.data is None else topic.data.log.size,
+        rejections=_rejections(topic) if info.fates else None,
     )
 
 
@@ -105,7 +111,7 @@ def stats(topic: Topic, store_name: str) -> TopicStats:
         producers=0,
         unsnapshotted_entries=0,
         throttle=info.throttle,
-        rejections={reason: count for (fate, reason), count in fates if fate == "rejected"},
+        rejections=_rejections(topic),
         discards={fate: count for (fate, _), count in fates if fate != "rejected"},
     )
     if data is None:

@@ -10,40 +10,16 @@ from keepwhile import __version__
 from keepwhile.actors.host.memory import alarm_bytes
 from keepwhile.actors.link.commands import Status
 from keepwhile.actors.model.matchers import DELAYED, MATCHERS
-from keepwhile.actors.model.records import Binding, Exchange, Parameter, Topic, Vhost
+from keepwhile.actors.model.records import Parameter
 from keepwhile.actors.model.vocabulary import TopicState
 from keepwhile.gateway.core.product import RABBITMQ_VERSION
-from keepwhile.gateway.http import counters, openapi, shapes
+from keepwhile.gateway.http import openapi, shapes, totals
 from keepwhile.gateway.http.context import Context
-from keepwhile.gateway.http.survey import Survey, listeners, survey
+from keepwhile.gateway.http.survey import listeners, survey
 from keepwhile.gateway.http.table import Json, Role, named, route
 
 # rabbitmqadmin reads it into 32 bits.
 _UPTIME_MS_MAX = (1 << 32) - 1
-# RabbitMQ's names for what the gateways count.
-_MESSAGE_STATS = {
-    "confirm": "confirmed",
-    "deliver": "delivered_manual_ack",
-    "deliver_no_ack": "delivered_auto_ack",
-    "get": "got_manual_ack",
-    "get_no_ack": "got_auto_ack",
-    "get_empty": "got_nothing",
-    "drop_unroutable": "dropped",
-    "return_unroutable": "returned",
-}
-
-
-def _churn(seen: Survey) -> dict[str, int]:
-    with_tree = [store for store in seen.stores if store.gauges["tree"]]
-    return {
-        "connection_created": seen.of_gateways("connections_opened"),
-        "connection_closed": seen.of_gateways("connections_closed"),
-        "channel_created": seen.traffic("channels_opened"),
-        "channel_closed": seen.traffic("channels_closed"),
-        "queue_declared": seen.traffic("queues_declared"),
-        "queue_created": sum(store.topics_created for store in with_tree),
-        "queue_deleted": sum(store.topics_deleted for store in with_tree),
-    }
 
 
 class NameBody(Struct):
@@ -71,12 +47,12 @@ async def list_deprecated_features(context: Context) -> list[Json]:
 
 @route("GET", "/api/overview")
 async def overview(context: Context) -> Json:
-    """Versions, listeners, and the whole broker's totals and rates."""
-    core, replica, rates = context.core, context.replica, context.rates
+    """Versions, listeners, totals and rates. Without the tag `monitoring`, of your own vhosts."""
+    core, rates = context.core, context.rates
     seen = await survey(core)
-    backlog = counters.totals(
-        sum(store.ready for store in seen.stores),
-        sum(store.unacknowledged for store in seen.stores),
+    whose = None if context.has(Role.MONITORING) else context.user.name
+    counted = (
+        totals.of_broker(context, seen) if whose is None else await totals.of_user(context, seen)
     )
     python = f"Python {platform.python_version()}"
     return {
@@ -86,7 +62,7 @@ async def overview(context: Context) -> Json:
         "rabbitmq_version": RABBITMQ_VERSION,
         "erlang_version": python,
         "erlang_full_version": python,
-        "cluster_name": shapes.cluster_name(replica, core.settings),
+        "cluster_name": shapes.cluster_name(context.replica, core.settings),
         "node": core.name,
         "rates_mode": "basic",
         "disable_stats": False,
@@ -101,25 +77,15 @@ async def overview(context: Context) -> Json:
             for node in sorted(seen.gateways)
             for protocol, port in listeners(core).items()
         ],
-        "object_totals": {
-            **{name: seen.of_gateways(name) for name in ("connections", "channels", "consumers")},
-            "queues": replica.count(Topic),
-            "exchanges": replica.count(Exchange),
-            "bindings": replica.count(Binding),
-            "vhosts": replica.count(Vhost),
-        },
-        "queue_totals": rates.detailed("backlog", backlog, may_fall=True),
-        "message_stats": rates.detailed(
-            "messages",
-            counters.counters(*(store.counts for store in seen.stores))
-            | {name: seen.traffic(field) for name, field in _MESSAGE_STATS.items()},
-        ),
-        "churn_rates": rates.detailed("churn", _churn(seen)),
+        "object_totals": counted.objects,
+        "queue_totals": rates.detailed(("backlog", whose), counted.backlog, may_fall=True),
+        "message_stats": rates.detailed(("messages", whose), counted.messages),
+        "churn_rates": rates.detailed(("churn", whose), counted.churn),
         "now_ms": core.clock.now_ms(),
         "alarms": seen.alarms,
-        "topic_states": seen.of_stores("states"),
-        "rejections": seen.of_stores("rejections"),
-        "discards": seen.of_stores("discards"),
+        "topic_states": counted.states,
+        "rejections": counted.rejections,
+        "discards": counted.discards,
     }
 
 

@@ -19,6 +19,7 @@ IN_PATH = quote(HTML, safe="")
 def test_logging_in_and_out_with_few_rights(browser, api):
     api.put(f"/api/users/{(user := unique('user'))}", {"password": "pä:ss", "tags": "management"})
     api.put(f"/api/permissions/~/{user}", {"configure": "", "write": "", "read": ".*"})
+    Api(api.broker).declare(hidden := unique("hidden"))
     console = Console(browser, api.broker)
     page = console.page
     console.log_in(user, "wrong")
@@ -26,6 +27,7 @@ def test_logging_in_and_out_with_few_rights(browser, api):
     console.log_in(user, "pä:ss")
     expect(page.get_by_label("Virtual host")).to_have_value(api.vhost)
     expect(console.card("Topics")).to_contain_text("No topics yet")
+    expect(page.locator(".tile", has_text="Topics").locator("strong")).to_have_text("0")
     expect(page.get_by_text(re.compile("^(Jobs|Processes)$"))).to_have_count(0)
     expect(page.get_by_role("alert")).to_have_count(0)
 
@@ -47,6 +49,7 @@ def test_logging_in_and_out_with_few_rights(browser, api):
     console.check()
     page.close()
     api.delete(f"/api/users/{user}")
+    Api(api.broker).delete(f"/api/queues/~/{hidden}")
 
 
 def test_the_overview_is_live(console, api):

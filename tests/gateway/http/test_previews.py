@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness.http import Api, payloads
 from tests.harness.mqtt import Clients
-from tests.harness.support import unique
+from tests.harness.support import eventually, unique
 
 
 def affected(api, path):
@@ -83,6 +83,26 @@ def test_delayed_messages_are_searched_page_by_page(api):
     second = api.get(f"{path}&after={first['next']}")
     assert (payloads(first["items"]), payloads(second["items"])) == (["2", "5"], ["8"])
     assert second["next"] is None
+
+
+def test_the_overview_has_only_ones_own_vhosts(api, broker):
+    elsewhere = Api(broker, unique("vhost"))
+    elsewhere.put("/api/vhosts/~")
+    for each in (api, elsewhere):
+        each.declare("q", max_length=2, overflow="reject-publish")
+        for key in ("q", "q", "q", "nowhere"):
+            each.try_publish(key)
+    api.put(f"/api/users/{(user := unique('user'))}", {"password": "p", "tags": "management"})
+    api.put(f"/api/permissions/~/{user}", {"configure": "", "write": "", "read": ".*"})
+    theirs = Api(broker, auth=(user, "p"))
+    eventually(lambda: theirs.get("/api/overview")["discards"])
+    own = theirs.get("/api/overview")
+    assert own["queue_totals"]["messages"] == own["message_stats"]["publish"] == 2
+    assert (own["object_totals"]["queues"], own["object_totals"]["vhosts"]) == (1, 1)
+    assert (own["rejections"], own["discards"]) == ({"maxlen": 1}, {"unroutable": 1})
+    assert api.get("/api/overview")["queue_totals"]["messages"] >= 4
+    api.delete(f"/api/users/{user}")
+    elsewhere.delete("/api/vhosts/~")
 
 
 def test_users_learn_their_own_rights(api):

@@ -1,0 +1,113 @@
+"""The overview's figures: the whole broker's, or those of the vhosts that a user may see."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from keepwhile.actors.link.commands import Cover
+from keepwhile.actors.model.records import Binding, Exchange, Topic, Vhost
+from keepwhile.actors.model.vocabulary import TopicState
+from keepwhile.gateway.http import counters, pacing
+from keepwhile.gateway.http.context import Context
+from keepwhile.gateway.http.survey import Survey
+
+_DESCRIBED_AT_ONCE = 1000
+# RabbitMQ's names for what the gateways count.
+_MESSAGE_STATS = {
+    "confirm": "confirmed",
+    "deliver": "delivered_manual_ack",
+    "deliver_no_ack": "delivered_auto_ack",
+    "get": "got_manual_ack",
+    "get_no_ack": "got_auto_ack",
+    "get_empty": "got_nothing",
+    "drop_unroutable": "dropped",
+    "return_unroutable": "returned",
+}
+
+
+class Totals(NamedTuple):
+    objects: dict[str, int]
+    backlog: dict[str, int]
+    messages: dict[str, int]
+    churn: dict[str, int]
+    states: dict[str, int]
+    rejections: dict[str, int]
+    discards: dict[str, int]
+
+
+def _churn(seen: Survey) -> dict[str, int]:
+    with_tree = [store for store in seen.stores if store.gauges["tree"]]
+    return {
+        "connection_created": seen.of_gateways("connections_opened"),
+        "connection_closed": seen.of_gateways("connections_closed"),
+        "channel_created": seen.traffic("channels_opened"),
+        "channel_closed": seen.traffic("channels_closed"),
+        "queue_declared": seen.traffic("queues_declared"),
+        "queue_created": sum(store.topics_created for store in with_tree),
+        "queue_deleted": sum(store.topics_deleted for store in with_tree),
+    }
+
+
+def of_broker(context: Context, seen: Survey) -> Totals:
+    count = context.replica.count
+    nodes = {"queues": count(Topic), "exchanges": count(Exchange), "bindings": count(Binding)}
+    return Totals(
+        {name: seen.of_gateways(name) for name in ("connections", "channels", "consumers")}
+        | nodes
+        | {"vhosts": count(Vhost)},
+        counters.totals(
+            sum(store.ready for store in seen.stores),
+            sum(store.unacknowledged for store in seen.stores),
+        ),
+        counters.counters(*(store.counts for store in seen.stores))
+        | {name: seen.traffic(field) for name, field in _MESSAGE_STATS.items()},
+        _churn(seen),
+        seen.of_stores("states"),
+        seen.of_stores("rejections"),
+        seen.of_stores("discards"),
+    )
+
+
+async def of_user(context: Context, seen: Survey) -> Totals:
+    """Adds up the topics that exist now. Of connections, users see only their own."""
+    vhosts = context.vhosts()
+    topics = await context.catalogue.of(Topic, vhosts)
+    sums: Counter[str] = Counter()
+    states: Counter[str] = Counter(dict.fromkeys(TopicState, 0))
+    rejections: Counter[str] = Counter()
+    async for part in pacing.slices(topics, _DESCRIBED_AT_ONCE):
+        rows = [row for _, row in await counters.describe(context, part)]
+        sums.update(counters.counters(*(row.counts for row in rows)))
+        for row in rows:
+            sums.update(ready=row.ready, held=row.unacknowledged, consumers=row.consumers)
+            states[row.state] += 1
+            rejections.update(row.rejections or {})
+    connections = await context.from_gateways("connections", {"user": context.user.name})
+    objects = {
+        "connections": len(connections),
+        "channels": sum(each["channels"] for each in connections),
+        "consumers": sums["consumers"],
+        "queues": len(topics),
+        "exchanges": len(await context.catalogue.of(Exchange, vhosts)),
+        "bindings": await _bindings_in(context, set(vhosts)),
+        "vhosts": len(vhosts),
+    }
+    backlog = counters.totals(sums["ready"], sums["held"])
+    messages = {name: sums[name] for name in counters.counters()}
+    # Churn is not counted by vhost, but RabbitMQ's tools require its fields.
+    churn = dict.fromkeys(_churn(seen), 0)
+    discards = await _discards_in(context, set(vhosts))
+    return Totals(objects, backlog, messages, churn, states, rejections, discards)
+
+
+async def _discards_in(context: Context, vhosts: set[str]) -> dict[str, int]:
+    ledgers = (each for part in await context.core.ask_all(Cover(None)) for each in part.ledgers)
+    own = (Counter(each.totals) for each in ledgers if each.vhost in vhosts and not each.trace)
+    return {fate: count for fate, count in sum(own, Counter[str]()).items() if fate != "rejected"}
+
+
+async def _bindings_in(context: Context, vhosts: set[str]) -> int:
+    def is_inside(binding: Binding) -> bool:
+        source = context.replica.get(Exchange, binding.source)
+        return source is not None and source.vhost in vhosts
+
+    return len(await pacing.select([each for _, each in context.replica.all(Binding)], is_inside))
