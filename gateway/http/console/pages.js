@@ -7,6 +7,7 @@ import { definitions } from "./pages/definitions.js";
 import { delayed } from "./pages/delayed.js";
 import { exchange, exchanges } from "./pages/exchanges.js";
 import { jobs } from "./pages/jobs.js";
+import { mqtt } from "./pages/mqtt.js";
 import { overview } from "./pages/overview.js";
 import { policies } from "./pages/policies.js";
 import { publish } from "./pages/publish.js";
@@ -35,6 +36,7 @@ export const PAGES = new Map([
   page(trace, "Trace", "M8.5 3a5.5 5.5 0 1 0 .01 0M12.5 12.5 17 17"),
   page(why, "Rejections", "M10 3 2 17h16zM10 9v3M10 14.5v.1"),
   page(connections, "Connections", "M7 2v4M13 2v4M5 6h10v3a5 5 0 0 1-10 0zM10 14v4"),
+  page(mqtt, "MQTT", "M4 4a12 12 0 0 1 12 12M4 10a6 6 0 0 1 6 6M4 16h.1"),
   page(bridges, "Bridges", "M2 15h16M4 15V6M16 15V6M4 7c3 6 9 6 12 0", {
     tags: ["monitoring", "policymaker"],
   }),

@@ -5,7 +5,7 @@ import * as format from "./format.js";
 const PAGE_SIZE = 50;
 const TYPING_MS = 200;
 const TONES = {
-  good: ["ACTIVE", "running", "enabled", "acknowledged", "matched", "on"],
+  good: ["ACTIVE", "running", "enabled", "acknowledged", "matched", "on", "connected"],
   warn: ["CLOSING", "blocked", "lagging", "state_changing", "expired", "overflowed", "unroutable"],
   bad: ["FENCED", "DELETING", "silent", "rejected", "refused", "dropped", "retrying"],
   info: ["dead-lettered", "duplicate"],

@@ -41,7 +41,7 @@ BINDINGS = [
 ]
 PAGES = """
     topics topic?name=billing routing exchanges publish delayed trace?message_id=quote-5521 why
-    connections bridges policies users vhosts definitions jobs
+    connections mqtt bridges policies users vhosts definitions jobs
 """
 
 

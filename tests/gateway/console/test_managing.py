@@ -1,10 +1,12 @@
 """The pages that an administrator would otherwise need the command line for."""
 
 import json
+from contextlib import ExitStack
 
 import pytest
 
 from tests.harness.http import Api
+from tests.harness.mqtt import Clients
 from tests.harness.support import eventually, unique
 
 pytestmark = pytest.mark.long
@@ -106,3 +108,22 @@ def test_limits_and_operator_policies_are_set_and_lifted(console, api):
     console.confirm(name="cap", pattern=".*", definition='{"max-length": 1}')
     api.publish("q", "a", "b")
     assert api.peek("q") == ["b"]
+
+
+def test_an_mqtt_session_and_a_retained_message_are_removed(console, broker):
+    name = unique("sensor")
+    with ExitStack() as stack:
+        client = Clients(broker, stack).lasting(name)
+        client.subscribe(f"{name}/in")
+        client.publish(f"{name}/state", b"warm", retain=True)
+        console.open("connections", vhost="/", filter=name)
+        expect(console.card("All connections").locator("tbody tr")).to_contain_text([name])
+    console.open("mqtt", vhost="/", filter=name, topics=f"{name}/#")
+    for card, verb, shown in (
+        ("Sessions", "Remove", "/in"),
+        ("Retained messages", "Delete", "warm"),
+    ):
+        press_in_row(console, card, shown, verb)
+        expect(console.dialog.get_by_role("heading")).to_contain_text(name)
+        console.confirm()
+        expect(console.card(card)).to_contain_text("No such")
