@@ -18,7 +18,7 @@ from keepwhile.actors.model.native import Properties, QueueInfo
 from keepwhile.actors.model.vocabulary import QueueType, SubscriptionType
 from keepwhile.client import publishing
 from keepwhile.client.address import parse_address
-from keepwhile.client.consumer import AsyncConsumer, StartingConsumer
+from keepwhile.client.consumer import AsyncConsumer, StartingConsumer, coroutine_function
 from keepwhile.client.engine import ConnectionLost, Engine, log
 from keepwhile.client.link import Link
 from keepwhile.client.messages import Inbox, Message, delay_in_ms, peeked
@@ -356,6 +356,7 @@ class AsyncClient:
 
     # Consuming.
 
+    @coroutine_function
     def consume(
         self,
         queue: str,

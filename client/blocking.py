@@ -86,7 +86,7 @@ def _converting(
 ) -> Callable[Concatenate["Client", P], S]:
     """A method of `Client` with the signature and the text of one of `AsyncClient`."""
 
-    @functools.wraps(method)
+    @functools.wraps(method, updated=())  # It must not inherit the mark of a coroutine function.
     def call(client: "Client", /, *args: P.args, **kwargs: P.kwargs) -> S:
         async def work() -> S:
             return convert(client, await method(client._client, *args, **kwargs))

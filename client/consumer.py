@@ -1,12 +1,16 @@
 """The asyncio client's consumer."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Generator
+import inspect
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from keepwhile.client.link import Link
 from keepwhile.client.messages import Batch, Inbox, Message
+
+F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 
 class AsyncConsumer:
@@ -96,3 +100,13 @@ class StartingConsumer(Coroutine[Any, Any, AsyncConsumer]):
         async with self as consumer:
             async for message in consumer:
                 yield message
+
+
+def coroutine_function(function: F) -> F:
+    """Marks a plain function that returns a coroutine, so that its mocks can be awaited too."""
+    if sys.version_info >= (3, 12):
+        inspect.markcoroutinefunction(function)
+    else:
+        # Python 3.11 has no public way to say so.
+        vars(function)["_is_coroutine"] = vars(asyncio.coroutines)["_is_coroutine"]
+    return function

@@ -3,6 +3,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest.mock import Mock, create_autospec
 
 import pika
 import pytest
@@ -83,6 +84,14 @@ def test_asyncio_loops_over_a_queue_and_awaits_its_acks(broker, client, queue):
 
     assert asyncio.run(work()) == [("a", True, False), ("b", True, False)]
     assert client.inspect_queue(queue).messages == 0
+
+
+@pytest.mark.parametrize("mock_of", [Mock, lambda kind: create_autospec(kind, instance=True)])
+def test_a_mock_of_consume_is_awaited_only_where_the_real_one_is(mock_of):
+    asynchronous, blocking = mock_of(AsyncClient), mock_of(Client)
+    asynchronous.consume.return_value = blocking.consume.return_value = "consumer"
+    assert asyncio.run(asynchronous.consume("orders")) == "consumer"
+    assert blocking.consume("orders") == "consumer"
 
 
 def test_each_request_gets_its_own_reply(connect, client, queue):
