@@ -65,6 +65,7 @@ class Core:
         self._dispatch = Dispatch(services.consumers, self.replica, services.tracer)
         self.methods[seats.METHOD] = services.seats.answer
         self.methods[meters.METHOD] = services.meters.hear
+        self._traced = services.firehose.vhosts
         self._timer = Timer(services.turns, self._tick)
         self._timer.start(TICK_MS)
 
@@ -134,6 +135,8 @@ class Core:
 
     def on_notice(self, link: Link, notice: frames.Notice) -> None:
         if isinstance(notice, frames.Deliver):
+            if self._traced:
+                self._copy_to_firehose(notice)
             self._dispatch.deliver(notice)
         elif isinstance(notice, frames.Delta):
             self._apply(notice)
@@ -148,8 +151,20 @@ class Core:
         elif isinstance(notice, frames.Called):
             self.spawn(self._answer(link, notice))
 
+    def _copy_to_firehose(self, notice: frames.Deliver) -> None:
+        consumer = self.services.consumers.by_number.get(notice.consumer)
+        if consumer is not None and notice.messages is not None:
+            self.services.firehose.delivered(consumer.queue, notice.messages, notice.redelivered)
+
     def _apply(self, delta: frames.Delta) -> None:
+        events = self.services.events
+        heard = events.wanted and not delta.whole
+        known = {node.id for node in delta.put if node.id in self.replica.by_id} if heard else None
         changes = self.replica.apply(delta)
+        if known is not None:
+            events.tree_changed(
+                self.stores.identity.incarnation, delta.put, changes.removals, known
+            )
         for removal in changes.removals:
             record = removal.node.record
             if isinstance(record, records.Connection):
@@ -159,6 +174,7 @@ class Core:
         if changes.policies:
             self.services.tracer.follow_tree()
             self.services.meters.refresh()
+            self.services.firehose.refresh()
         if changes.users:
             self.sessions.recheck_rights(changes.users)
 

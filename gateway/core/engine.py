@@ -115,6 +115,13 @@ class Engine:
         """Raises if its vhost or user has too many connections. Await it before the greeting."""
         self._seat = Seat(session.user, session.vhost)
         await self.front.seats.take(self._seat)
+        self._announce("connection.created", self._seat)
+
+    def _announce(self, key: str, seat: Seat) -> None:
+        if self.front.events.wanted and self.session is not None:
+            who = {"name": self.session.name, "user": seat.user, "vhost": seat.vhost}
+            where = {"peer_host": self.peer.host, "peer_port": self.peer.port}
+            self.front.events.tell(key, {**who, **where, "node": self.front.node_name})
 
     def set_heartbeats(self, send_seconds: float, silence_seconds: float) -> None:
         """Beats after `send_seconds` of our silence, and closes after `silence_seconds` of theirs.
@@ -188,8 +195,9 @@ class Engine:
             self.on_closed()
         finally:
             self.output.close()
-            if self._seat is not None:
+            if self._seat is not None and self._seat.taken:
                 self.front.seats.release(self._seat)
+                self._announce("connection.closed", self._seat)
             if self.session is not None:
                 self.session.close()
 

@@ -21,6 +21,7 @@ class Front:
         self.node_name = services.stores.identity.name
         self.logins = logins
         self.seats = services.seats
+        self.events = services.events
         self._replica = services.replica
         self._loop = services.turns.loop
         self._sessions = sessions

@@ -9,6 +9,7 @@ from keepwhile.actors.model.messages import Facts, Messages, decoder
 from keepwhile.actors.model.routing import Targets
 from keepwhile.actors.model.vocabulary import Refused
 from keepwhile.gateway.core.appends import Appends
+from keepwhile.gateway.core.firehose import Firehose
 from keepwhile.gateway.core.meters import Meters
 from keepwhile.gateway.core.notes import Notes
 from keepwhile.gateway.core.outcomes import Failed
@@ -33,6 +34,7 @@ class Publisher:
         tracer: Tracer,
         receipts: Receipts,
         meters: Meters,
+        firehose: Firehose,
         stop_at_error: bool,
     ) -> None:
         self._routes = routes
@@ -44,6 +46,8 @@ class Publisher:
         self._meters = meters
         self._metered = meters.by_vhost
         self._overdraws = False
+        self._firehose = firehose
+        self._traced = firehose.vhosts
 
     @property
     def idle(self) -> bool:
@@ -153,6 +157,8 @@ class Publisher:
                 TRAFFIC.dropped += 1
 
     def _send(self, receipt: Receipt, first: int, end: int, targets: Targets) -> None:
+        if self._traced and first < end:
+            self._firehose.published(self._routes.vhost, receipt.messages, first, end, targets)
         if not targets:
             for index in range(first, end):
                 receipt.set_problem(index, UNROUTABLE)

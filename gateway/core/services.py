@@ -7,9 +7,12 @@ from keepwhile.actors.host.settings import Settings
 from keepwhile.actors.link.stores import Stores
 from keepwhile.actors.model.records import Path
 from keepwhile.gateway.core.account import Account, Pressure
+from keepwhile.gateway.core.announcer import Announcer
 from keepwhile.gateway.core.appends import Appends
 from keepwhile.gateway.core.consumer import ConsumerTable
 from keepwhile.gateway.core.departures import Departures
+from keepwhile.gateway.core.events import Events
+from keepwhile.gateway.core.firehose import Firehose
 from keepwhile.gateway.core.lease import Lease
 from keepwhile.gateway.core.memory import OutputBudget
 from keepwhile.gateway.core.meters import Meters
@@ -41,6 +44,9 @@ class Services:
         self.departures = Departures(stores)
         self.seats = Seats(replica, stores)
         self.meters = Meters(replica, stores, self.turns)
+        announcer = Announcer(replica, self.appends, self.pressure)
+        self.events = Events(replica, announcer, clock)
+        self.firehose = Firehose(replica, announcer, stores.identity.name)
         self.claims: dict[Path, Account] = {}  # Who, on this gateway, holds each name.
         self._last_number = 0
 

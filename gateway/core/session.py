@@ -208,6 +208,7 @@ class Session(Account):
             services.tracer,
             receipts,
             services.meters,
+            services.firehose,
             stop_at_error,
         )
 

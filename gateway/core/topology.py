@@ -12,6 +12,7 @@ from keepwhile.actors.host import audit
 from keepwhile.actors.link.commands import Amend, Delete, Import, NamedBinding, Purge, Put, Touch
 from keepwhile.actors.link.stores import Stores
 from keepwhile.actors.model.matchers import MQTT_FILTER
+from keepwhile.actors.model.own_exchanges import EVENT, own_exchange
 from keepwhile.actors.model.policy import TopicPolicy
 from keepwhile.actors.model.records import Binding, Exchange, Topic
 from keepwhile.actors.model.vocabulary import MQTT_SESSION_PREFIX, Code, Refused, locked
@@ -204,7 +205,7 @@ class Topology:
     def inspect_exchange(self, name: str) -> Exchange:
         """A passive declare."""
         self._check_any_right("exchange", name or "amq.default")
-        return self._replica.exchange(self._vhost, name)[1]
+        return own_exchange(self._vhost, name) or self._replica.exchange(self._vhost, name)[1]
 
     async def delete_exchange(self, name: str, if_unused: bool = False) -> None:
         _check_not_default(name)
@@ -227,12 +228,28 @@ class Topology:
         to_exchange: bool = False,
     ) -> "asyncio.Future[Any]":
         """Is sent at once, so that many binds can share one commit before any is awaited."""
-        binding = self._binding(source, destination, key, arguments, to_exchange)
-        done = self._stores.ask(Put(binding))
+        own = own_exchange(self._vhost, source)
+        if own is None or own.path in self._replica.by_path:
+            binding = self._binding(source, destination, key, arguments, to_exchange)
+            done = self._stores.ask(Put(binding))
+        else:
+            table = storable(arguments or {})
+            named = NamedBinding(self._vhost, source, destination, to_exchange, key, table)
+            done = self._bind_first(own, named)
         if to_exchange or _is_audited(self.queue(destination)):
             action = f"bound {destination!r} to exchange {source!r} with key {key!r}"
             done.add_done_callback(partial(self._audit_if_done, action))
         return done
+
+    def _bind_first(self, own: Exchange, named: NamedBinding) -> "asyncio.Future[Any]":
+        """One of the broker's own exchanges is made together with its first binding."""
+        self._rights.check("write", "exchange" if named.to_exchange else "queue", named.destination)
+        self.check_may_read(own.name, named.key, named.arguments)
+        if named.to_exchange:
+            _check_not_default(named.destination)
+        else:
+            self.find_queue(named.destination)
+        return self._stores.ask(Import([own], [named]))
 
     def unbind(
         self,
@@ -292,6 +309,9 @@ class Topology:
     def check_may_read(self, exchange: str, key: str, arguments: dict[str, Any]) -> None:
         """Call it before declaring a queue to bind, so that a refusal leaves no queue behind."""
         self._rights.check("read", "exchange", exchange)
+        if exchange == EVENT and not {"monitoring", "administrator"} & set(self._rights.tags):
+            text = f"'{EVENT}' tells of all vhosts, so reading it needs the tag 'monitoring'"
+            raise Refused(Code.ACCESS_REFUSED, text)
         self._rights.check_key("read", exchange, _as_routing_pattern(key, arguments))
 
     def _check_not_reserved(self, kind: str, path: str, name: str) -> None:

@@ -6,7 +6,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from keepwhile.actors.link.commands import Import, NamedBinding
-from keepwhile.actors.model import limits, mqtt_rules, operator_policies, passwords, policy, records
+from keepwhile.actors.model import (
+    limits,
+    mqtt_rules,
+    operator_policies,
+    own_exchanges,
+    passwords,
+    policy,
+    records,
+)
 from keepwhile.actors.model.matchers import DELAYED, MATCHERS
 from keepwhile.actors.model.patterns import Pattern
 from keepwhile.actors.model.spelling import did_you_mean
@@ -169,7 +177,7 @@ class Plan:
         if meta.protected_from_deletion:
             self._add(limits.protection(entry.name))
         if entry.tracing:
-            self._note(self.unsupported, "tracing is not supported")
+            self._add(own_exchanges.tracing(entry.name))
 
     def _limits(self, entry: schema.Table) -> None:
         self._add_limits(limits.OF_VHOST, self._vhost(None), entry["limits"])
@@ -297,7 +305,10 @@ class Plan:
         vhost, to_exchange = self._vhost(entry.vhost), entry.destination_type == "exchange"
         if not entry.source and not to_exchange and entry.routing_key == entry.destination:
             return  # Every queue has this one.
-        self._need("exchange", "exchange", vhost, entry.source)
+        if (own := own_exchanges.own_exchange(vhost, entry.source)) is None:
+            self._need("exchange", "exchange", vhost, entry.source)
+        elif own.path not in self.planned:
+            self._add(own)
         kind = "exchange" if to_exchange else "topic"
         self._need(entry.destination_type, kind, vhost, entry.destination)
         ends, arguments = (entry.source, entry.destination), _spelled(entry.arguments, ["x-match"])

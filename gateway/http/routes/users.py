@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from keepwhile.actors.model import passwords
+from keepwhile.actors.model import limits, passwords
 from keepwhile.actors.model.records import Permission, TopicPermission, User
 from keepwhile.gateway.http import accounts, shapes
 from keepwhile.gateway.http.context import Context
@@ -62,14 +62,14 @@ def _tags(old: User | None, given: str | list[str] | None) -> tuple[str, ...]:
     return (old.tags if old else ()) if given is None else accounts.user_tags(given)
 
 
-def _row(user: User) -> Json:
+def _row(context: Context, user: User) -> Json:
     return {
         "name": user.name,
         "tags": user.tags,
         "password_hash": "",  # Clients need the field. Only an export reveals its value.
         "has_password": bool(user.password_hash),
         "hashing_algorithm": user.algorithm,
-        "limits": {},
+        "limits": limits.stated(context.replica, limits.OF_USER, user.name),
     }
 
 
@@ -95,7 +95,7 @@ async def whoami(context: Context) -> Json:
 @route("GET", "/api/users", role=ADMIN)
 async def list_users(context: Context, query: Listing) -> Any:
     """Users."""
-    rows = [_row(user) for _, user in context.replica.all(User)]
+    rows = [_row(context, user) for _, user in context.replica.all(User)]
     return await listed_rows(query, sorted(rows, key=itemgetter("name")))
 
 
@@ -103,9 +103,11 @@ async def list_users(context: Context, query: Listing) -> Any:
 async def list_users_without_permissions(context: Context, query: Listing) -> Any:
     """The users who may enter no vhost or, if a user has this name, that one."""
     if namesake := context.replica.at(User, "user", "without-permissions"):
-        return _row(namesake)
+        return _row(context, namesake)
     admitted = {each.user for _, each in context.replica.all(Permission)}
-    rows = [_row(user) for _, user in context.replica.all(User) if user.name not in admitted]
+    rows = [
+        _row(context, user) for _, user in context.replica.all(User) if user.name not in admitted
+    ]
     return await listed_rows(query, sorted(rows, key=itemgetter("name")))
 
 
@@ -119,7 +121,7 @@ async def delete_users(context: Context, body: UsersBody) -> None:
 @route("GET", "/api/users/{user}", role=ADMIN)
 async def get_user(context: Context, user: str) -> Json:
     """One user."""
-    return _row(_user(context, user))
+    return _row(context, _user(context, user))
 
 
 @route("PUT", "/api/users/{user}", 201, 204, role=ADMIN)

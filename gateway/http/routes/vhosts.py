@@ -5,14 +5,14 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from keepwhile.actors.link.commands import Import
-from keepwhile.actors.model import limits
+from keepwhile.actors.model import limits, own_exchanges
 from keepwhile.actors.model.records import Permission, Vhost
 from keepwhile.actors.model.vocabulary import Code, QueueType, Refused
 from keepwhile.gateway.http import shapes
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.listing import Listing, listed_rows
 from keepwhile.gateway.http.removals import Deletion, remove
-from keepwhile.gateway.http.table import Answer, HttpError, Json, Role, bad_request, created, route
+from keepwhile.gateway.http.table import Answer, HttpError, Json, Role, created, route
 
 
 class VhostBody(Struct):
@@ -20,12 +20,13 @@ class VhostBody(Struct):
     tags: str | list[str] | None = None
     default_queue_type: Literal[QueueType, "undefined"] | None = None
     defaultqueuetype: Literal[QueueType, "undefined"] | None = None  # RabbitMQ's older name.
-    tracing: bool = False
+    tracing: bool | None = None
 
 
 def _row(context: Context, vhost: Vhost) -> Json:
+    tracing = own_exchanges.tracing(vhost.name).path in context.replica.by_path
     protected = limits.is_protected(context.replica, vhost.name)
-    return shapes.vhost(vhost) | {"protected_from_deletion": protected, "tracing": False}
+    return shapes.vhost(vhost) | {"protected_from_deletion": protected, "tracing": tracing}
 
 
 @route("GET", "/api/vhosts")
@@ -45,8 +46,6 @@ async def get_vhost(context: Context, vhost: str) -> Json:
 @route("PUT", "/api/vhosts/{vhost}", 201, 204, role=Role.ADMINISTRATOR)
 async def put_vhost(context: Context, vhost: str, body: VhostBody) -> Answer:
     """Create or change a vhost. Its creator gets all permissions in it."""
-    if body.tracing:
-        raise bad_request("tracing is not supported; see /api/why")
     old = context.replica.at(Vhost, "vhost", vhost)
     base = old or Vhost(vhost)
     queue_type = body.default_queue_type or body.defaultqueuetype
@@ -61,6 +60,10 @@ async def put_vhost(context: Context, vhost: str, body: VhostBody) -> Answer:
     else:
         everything = Permission(context.user.name, vhost, ".*", ".*", ".*")
         await context.core.ask(Import([record, everything]))
+    if body.tracing:
+        await context.put(own_exchanges.tracing(vhost))
+    elif body.tracing is not None:
+        await remove(context, own_exchanges.tracing(vhost).path, False)
     return created(old is None)
 
 

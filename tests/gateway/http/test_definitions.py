@@ -165,9 +165,9 @@ def test_an_export_leaves_out_what_belongs_to_a_connection(api, channel):
 
 
 def test_bindings_from_rabbitmqs_own_exchanges_can_be_skipped(api):
-    sources = ["amq.rabbitmq.event", "amq.rabbitmq.trace", "amq.topic"]
+    sources = ["amq.rabbitmq.event", "amq.rabbitmq.log", "amq.rabbitmq.trace"]
     bindings = [{"source": source, "destination": "audit"} for source in sources]
     document = {"queues": [{"name": "audit"}], "bindings": bindings}
     assert "amq.rabbitmq.event" in api.refusal(400, "POST", "/api/definitions/~", document)
     assert len(api.post("/api/definitions/~?skip_unsupported=true", document)["skipped"]) == 2
-    assert [each["source"] for each in api.get("/api/definitions/~")["bindings"]] == ["amq.topic"]
+    assert [each["source"] for each in api.get("/api/definitions/~")["bindings"]] == sources[2:]

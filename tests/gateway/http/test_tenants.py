@@ -40,6 +40,7 @@ def test_limits_are_set_listed_and_lifted_one_by_one(api, vhost, user):
     api.put(f"/api/user-limits/{user}/max-channels", {"value": 2})
     both = {"max-queues": 5, "max-connections": -1}
     assert api.get("/api/vhost-limits/~") == [{"vhost": vhost, "value": both}]
+    assert api.get(f"/api/users/{user}")["limits"] == {"max-channels": 2}
     own = Api(api.broker, vhost, (user, "pw"))
     assert own.get("/api/user-limits") == [{"user": user, "value": {"max-channels": 2}}]
     own.refusal(401, "GET", "/api/user-limits/guest")
