@@ -18,8 +18,8 @@ from keepwhile.cli.progress import progress_bar
 def backup(settings: Settings, folder: Path) -> None:
     """Copy a broker's data into the new folder DIR, while it runs.
 
-    The copy has all that was confirmed before this command began. To restore it, use it, or a
-    copy of it, as data_dir.
+    The copy has all that was confirmed before this command began. `keepwhile restore` puts it
+    back.
     """
     from keepwhile.store.storage import Damaged
     from keepwhile.store.tools.backup import back_up

@@ -44,6 +44,7 @@ SECTIONS = {
     "Storage": {
         "check": "keepwhile.cli.check:check",
         "backup": "keepwhile.cli.backup:backup",
+        "restore": "keepwhile.cli.restore:restore",
         "copy-storage": "keepwhile.cli.copy_storage:copy_storage",
     },
     "Tools": {
