@@ -29,9 +29,9 @@ def test_a_message_arrives_at_the_lower_of_two_qos(connect, topic, sender, recei
             assert (message.qos, message.dup, message.retain) == (min(qos, granted), False, False)
 
 
-NAMES = ["a", "a/", "/a", "a/b", "a.b", "a//b", "a/b/c", "a/*", "A", "ä ü/😀", "$SYS/a", "l" * 999]
+NAMES = ["a", "a/", "/a", "a/b", "a.b", "a//b", "a/b/c", "a/*", "A", "ä ü/😀", "$app/a", "l" * 999]
 MATCHES = {
-    "#": [name for name in NAMES if name != "$SYS/a"],
+    "#": [name for name in NAMES if name != "$app/a"],
     "+": ["a", "a.b", "A", "l" * 999],
     "+/+": ["a/", "/a", "a/b", "a/*", "ä ü/😀"],
     "a/#": ["a", "a/", "a/b", "a//b", "a/b/c", "a/*"],
@@ -40,7 +40,7 @@ MATCHES = {
     "a.b": ["a.b"],
     "a/*": ["a/*"],
     "+/a": ["/a"],
-    "$SYS/#": ["$SYS/a"],
+    "$app/#": ["$app/a"],
     "l" * 999: ["l" * 999],
 }
 

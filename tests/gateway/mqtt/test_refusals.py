@@ -159,7 +159,8 @@ def test_revoking_the_exchange_reaches_present_and_absent_subscribers(broker, co
     assert [word.reason for word in present.last_words()] == [0x87]
     connect(**login).publish("home/safe", b"secret")
     absent = connect.lasting("absent", **login)
-    (event,) = eventually(lambda: broker.http("GET", "/api/why?queue=mqtt-session-absent").json)
+    why = f"/api/why?vhost={vhost}&queue=mqtt-session-absent"
+    (event,) = eventually(lambda: broker.http("GET", why).json)
     assert event["fate"] == "dropped"
     assert absent.unsent() == []
 
