@@ -1,10 +1,12 @@
 """Finds the broker on this machine that a command's settings mean."""
 
+from pathlib import Path
+
 import click
 
 from keepwhile.actors.host import runtime
 from keepwhile.actors.host.settings import Settings
-from keepwhile.gateway import addresses
+from keepwhile.gateway import addresses, owner
 
 
 class Unreachable(click.ClickException):
@@ -17,6 +19,16 @@ class NotRunningError(Unreachable):
         others = [folder for folder in runtime.running_data_dirs() if folder != ours]
         advice = f"; for one that is, add --data-dir {others[0]}" if others else ""
         super().__init__(f"no broker is running with the data folder {ours}{advice}")
+
+
+def owners_socket(settings: Settings) -> Path | None:
+    """That of the data folder's broker, unless the settings give the address of another."""
+    usual, address = Settings(), (settings.host, settings.http_port)
+    given = settings.http_port and address != (usual.host, usual.http_port)
+    noted = addresses.noted(settings, "http_port")
+    if given and noted != addresses.local_url(settings, "http_port"):
+        return None
+    return owner.find(settings)
 
 
 def local_url(settings: Settings, port: addresses.Port) -> str:

@@ -14,7 +14,7 @@ from keepwhile.actors.host.clock import Clock
 from keepwhile.actors.host.mqtt_listeners import mqtt_listeners
 from keepwhile.actors.host.reloading import LiveSettings
 from keepwhile.actors.host.settings import Settings
-from keepwhile.gateway import addresses, succession
+from keepwhile.gateway import addresses, owner, succession
 from keepwhile.gateway.bridges.bridges import Bridges
 from keepwhile.gateway.contents import register_contents
 from keepwhile.gateway.core.core import Core
@@ -61,6 +61,7 @@ def run(live: LiveSettings, make_client: MakeClient, predecessor: str | None) ->
     listeners = [
         (module, each, context) for (module, context), each in zip(kinds, sockets, strict=True)
     ]
+    listeners.append(("http.listener", owner.listen(settings, actor.slot.name), None))
     uvloop.run(_serve(settings, actor, listeners, make_client))
 
 
@@ -97,7 +98,7 @@ async def _serve(
         return "serving clients"
 
     async def retire() -> None:
-        await succession.outlast_clients(core)
+        await succession.outlast_clients(core, [each for _, each, _ in listeners])
         actor.stop()
 
     async def drain() -> None:

@@ -14,7 +14,6 @@ import psutil
 
 from keepwhile.actors.host import control, runtime
 from keepwhile.actors.host.settings import Settings
-from keepwhile.actors.host.settings_file import listening_ports
 from keepwhile.gateway.core.core import Core
 
 log = logging.getLogger(__name__)
@@ -50,21 +49,24 @@ def inherit(settings: Settings, predecessor: str, own: list[socket.socket]) -> l
     return chosen
 
 
-async def outlast_clients(core: Core) -> None:
+async def outlast_clients(core: Core, listeners: list[socket.socket]) -> None:
     """Takes no more clients, and returns when the last has left."""
+    addresses = [each.getsockname() for each in listeners if each.fileno() >= 0]
+    places = {each if isinstance(each, str) else each[1] for each in addresses}
     core.retired.set_result(None)
     log.info("draining: serving %d connections until they end", len(core.transports.open))
-    ports = set(listening_ports(core.settings).values())
     while True:
         await asyncio.sleep(_WATCH_SECONDS)
-        if not core.transports.open and not await asyncio.to_thread(_has_clients, ports):
+        idle = {each.fileno() for each in listeners}
+        if not core.transports.open and not await asyncio.to_thread(_has_clients, places, idle):
             return
 
 
-def _has_clients(ports: set[int]) -> bool:
+def _has_clients(places: set[int | str], listeners: set[int]) -> bool:
     """Only the system knows of them all: an HTTP client or a TLS handshake has no transport."""
-    connections = psutil.Process().net_connections("tcp")
-    return any(each.raddr and each.laddr.port in ports for each in connections)
+    sockets = psutil.Process().net_connections("all")
+    addresses = [each.laddr for each in sockets if each.fd not in listeners]
+    return any(getattr(each, "port", each) in places for each in addresses)
 
 
 def _path(settings: Settings, name: str) -> Path:

@@ -3,8 +3,11 @@
 import base64
 import http.client
 import json
+import socket
 import time
+from collections.abc import Callable
 from enum import IntEnum
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
@@ -87,6 +90,10 @@ class Api:
         bare = parts.scheme == "https" and not tls.client_cert
         self._advice = "; if it requires a certificate, set --client-cert" if bare else ""
 
+    def use_socket(self, find: Callable[[], Path | None]) -> None:
+        """Goes through the owner's socket. It looks anew each time, as a restart moves it."""
+        self._connection, self.url = _OwnersConnection(find), "its owner's socket"
+
     def at(self, subject: str, *names: str) -> str:
         """The path of something in the chosen vhost."""
         return path(subject, self.vhost, *names)
@@ -157,6 +164,19 @@ class Api:
     def _foreign(self, status: int) -> Failure:
         text = f"{self.url} answered with status {status}, but not as a broker's HTTP API does"
         return Failure(Exit.UNREACHABLE, text)
+
+
+class _OwnersConnection(http.client.HTTPConnection):
+    def __init__(self, find: Callable[[], Path | None]) -> None:
+        super().__init__("localhost")
+        self._find = find
+
+    def connect(self) -> None:
+        if (path := self._find()) is None:
+            raise ConnectionError("no gateway is running")
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(self.timeout)
+        self.sock.connect(str(path))
 
 
 def _connection(scheme: str, host: str, port: int | None, tls: Tls) -> http.client.HTTPConnection:

@@ -16,7 +16,7 @@ import click
 from keepwhile.actors.host.settings import StartupError
 from keepwhile.actors.host.settings_file import load_settings
 from keepwhile.cli.admin.api import Api, Json, Tls, path
-from keepwhile.cli.finding import local_url
+from keepwhile.cli.finding import local_url, owners_socket
 
 _Command = Callable[..., Any]
 
@@ -80,16 +80,21 @@ def _connect(given: Json) -> Api:
         if url != os.environ.get("KEEPWHILE_URL"):
             raise click.UsageError(f"give --url or --{local_flags[0].replace('_', '-')}, not both")
         url = None  # A flag overrides a variable.
+    socket_path = None
     if not url:
         config = Path(given["config"]) if given["config"] else None
         settings = load_settings(config, {name: given[name] for name in _SETTINGS})
-        url = local_url(settings, "http_port")
+        if user is None and password is None:
+            socket_path = owners_socket(settings)
+        url = "localhost" if socket_path else local_url(settings, "http_port")
         user = settings.default_user if user is None else user
         password = settings.default_password if password is None else password
     if given["client_key"] and not given["client_cert"]:
         raise click.UsageError("--client-key needs --client-cert")
     tls = Tls(given["ca_file"], given["client_cert"], given["client_key"])
     api = Api(url, user, password, tls)
+    if socket_path:
+        api.use_socket(functools.partial(owners_socket, settings))
     api.vhost, api.as_json = given["vhost"], given["as_json"]
     return api
 

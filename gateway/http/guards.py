@@ -4,6 +4,7 @@ import asyncio
 import base64
 import functools
 import ipaddress
+import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -16,6 +17,7 @@ from keepwhile.actors.model.spelling import did_you_mean
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.access import Peer
 from keepwhile.gateway.core.core import Core
+from keepwhile.gateway.core.identity.owner import OWNER
 from keepwhile.gateway.core.identity.visitor import Who
 from keepwhile.gateway.core.transport import peer_of
 from keepwhile.gateway.http.table import HttpError, Route, bad_request
@@ -39,6 +41,8 @@ def peer(core: Core, request: web.Request) -> Peer:
     """Says who asks. A loopback address counts only if nobody else can be speaking through it."""
     if request.transport is None:
         raise ConnectionResetError
+    if _is_the_owners(request):
+        return Peer("127.0.0.1")
     found = peer_of(request.transport)
     if any(name in request.headers for name in ("Forwarded", "X-Forwarded-For", "X-Real-IP")):
         return found._replace(host=f"behind {found.host}")
@@ -47,6 +51,12 @@ def peer(core: Core, request: web.Request) -> Peer:
     if found.loopback and not found.tls and not _names_us(request, core.settings.host):
         return found._replace(host=f"{found.host} under a Host other than localhost")
     return found
+
+
+def _is_the_owners(request: web.Request) -> bool:
+    """Says whether it came through the owner's socket, which is the only one that is a file."""
+    connection = request.transport.get_extra_info("socket") if request.transport else None
+    return getattr(connection, "family", None) == socket.AF_UNIX
 
 
 def _names_us(request: web.Request, own_host: str) -> bool:
@@ -62,6 +72,8 @@ def _names_us(request: web.Request, own_host: str) -> bool:
 
 
 async def authenticate(core: Core, request: web.Request, client: Peer) -> Who:
+    if _is_the_owners(request):
+        return OWNER
     scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return await core.logins.by_token(encoded.encode(errors="replace"), client)

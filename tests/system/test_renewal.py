@@ -209,6 +209,7 @@ def test_an_upgrade_under_load_disconnects_nobody_and_keeps_transient_messages(s
         for body in (b"held", b"waiting"):
             channel.basic_publish("", own, body)
         held = channel.basic_get(own)[0]
+        assert "guest" in succeeds(shell.run("users", "list"))
         queues = [client.declare_queue(f"q{n}", durable=bool(n)).name for n in range(2)]
 
         with Traffic(shell.place, queues, persistent=False) as traffic, newcomers(shell.place):
@@ -221,6 +222,7 @@ def test_an_upgrade_under_load_disconnects_nobody_and_keeps_transient_messages(s
         assert draining(shell) == [before["gateway-0"]]
         assert gone(before["store-0"], before["scheduler-0"])
         assert shell.status()["gateway-0"]["draining"]
+        assert "guest" in succeeds(shell.run("users", "list"))
         assert shell.place.http("GET", "/api/cluster-name").json["name"] == "upgraded"
         with Client(shell.place.zmq_url) as new:
             new.publish("q0", b"from the new gateway")

@@ -8,6 +8,7 @@ from keepwhile.actors.link.commands import Import
 from keepwhile.actors.model import limits, own_exchanges
 from keepwhile.actors.model.records import Permission, Vhost
 from keepwhile.actors.model.vocabulary import Code, QueueType, Refused
+from keepwhile.gateway.core.identity.owner import OWNER
 from keepwhile.gateway.http import shapes
 from keepwhile.gateway.http.context import Context
 from keepwhile.gateway.http.listing import Listing, listed_rows
@@ -55,10 +56,12 @@ async def put_vhost(context: Context, vhost: str, body: VhostBody) -> Answer:
         base.tags if body.tags is None else shapes.split_tags(body.tags),
         base.default_queue_type if queue_type is None or queue_type == "undefined" else queue_type,
     )
-    if old or not isinstance(context.who, str):  # A visitor's rights come from its scopes alone.
+    # The owner creates it for the default user. A visitor's rights come from its scopes alone.
+    user = context.core.settings.default_user if context.who is OWNER else context.who
+    if old or not isinstance(user, str) or not context.replica.id_at("user", user):
         await context.put(record)
     else:
-        everything = Permission(context.user.name, vhost, ".*", ".*", ".*")
+        everything = Permission(user, vhost, ".*", ".*", ".*")
         await context.core.ask(Import([record, everything]))
     if body.tracing:
         await context.put(own_exchanges.tracing(vhost))
