@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from keepwhile.gateway.core.core import Core
 from keepwhile.gateway.core.engine import Engine
-from keepwhile.gateway.core.proxies import ProxyListener
+from keepwhile.gateway.core.proxies import ProxyListener, expects_proxies
 
 BACKLOG = 4096
 
@@ -27,10 +27,9 @@ async def listen(
     bound: socket.socket,
     tls: ssl.SSLContext | None,
 ) -> Stop:
-    settings, port = core.settings, bound.getsockname()[1]
-    proxied = [getattr(settings, f"{name}_port") for name in settings.proxy_listeners] or [port]
+    settings = core.settings
     server: asyncio.Server | ProxyListener
-    if settings.proxy_addresses and port in proxied:
+    if expects_proxies(settings, bound):
         bound.listen(BACKLOG)
         server = ProxyListener(settings, make_protocol, bound, tls)
     else:

@@ -29,6 +29,13 @@ _MALFORMED = (ProxyProtocolSyntaxError, ProxyProtocolChecksumError, struct.error
 Address = tuple[str, int]
 
 
+def expects_proxies(settings: Settings, bound: socket.socket) -> bool:
+    if not settings.proxy_addresses or bound.family == socket.AF_UNIX:
+        return False
+    ports = [getattr(settings, f"{name}_port") for name in settings.proxy_listeners]
+    return not ports or bound.getsockname()[1] in ports
+
+
 class ProxyListener:
     """Accepts connections itself, since the header comes before TLS.
 

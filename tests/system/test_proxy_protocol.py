@@ -4,6 +4,8 @@ import base64
 import socket
 import ssl
 import struct
+import subprocess
+import sys
 from contextlib import closing, suppress
 
 import pytest
@@ -92,6 +94,13 @@ def test_a_balancer_without_a_valid_header_is_dropped_with_the_cause(behind, dat
     before = behind.logs().count(cause := f"the proxy at {BALANCER} sent no valid PROXY header")
     assert answer_to(behind.stomp_port, data) == b""
     eventually(lambda: behind.logs().count(cause) > before)
+
+
+def test_the_owners_command_line_needs_no_header(make_broker):
+    broker = make_broker(proxy_addresses=[BALANCER])
+    command = [sys.executable, "-m", "keepwhile", "vhosts", "create", "v", "--data-dir"]
+    assert subprocess.call([*command, broker.data_dir]) == 0
+    assert "audit: user '(owner)'" in broker.logs()
 
 
 @pytest.mark.parametrize(
