@@ -209,17 +209,26 @@ class Plan:
         self._add(records.TopicPermission(entry.user, vhost, entry.exchange, *patterns))
 
     def _parameters(self, entry: schema.RuntimeParameter) -> None:
-        if entry.component in (limits.OF_VHOST, operator_policies.COMPONENT):
-            self._tenant_parameter(self._vhost(entry.vhost), entry)
-        else:
-            self._bridge(entry)
+        # Imports that skip what is unsupported rely on getting past any parameter that we refuse.
+        try:
+            if entry.component in (limits.OF_VHOST, operator_policies.COMPONENT):
+                self._tenant_parameter(self._vhost(entry.vhost), entry)
+            else:
+                self._bridge(entry)
+        except Refused as error:
+            raise Unsupported(error.text) from None
+        except Mistake as error:
+            raise Unsupported(str(error)) from None
 
     def _tenant_parameter(self, vhost: str, entry: schema.RuntimeParameter) -> None:
         if entry.component == limits.OF_VHOST:
             self._add_limits(limits.OF_VHOST, vhost, entry.value)
         else:
             given = records.Parameter(vhost, entry.component, entry.name, storable(entry.value))
-            self._add(operator_policies.as_parameter(operator_policies.as_policy(given)))
+            bounds = operator_policies.as_policy(given)
+            _patterns(bounds, "pattern")
+            policy.check_definition(bounds.definition)
+            self._add(operator_policies.as_parameter(bounds))
 
     def _bridge(self, entry: schema.RuntimeParameter) -> None:
         vhost, value = self._vhost(entry.vhost), storable(entry.value)

@@ -152,6 +152,27 @@ def test_what_cannot_be_honoured_is_named_and_can_be_skipped(api):
     assert api.get("/api/queues/~/q")["effective_policy_definition"] == {"max-length": 9}
 
 
+@pytest.mark.parametrize(
+    ("component", "value", "cause"),
+    [
+        ("shovel", {"src-uri": "amqp://u:pw@"}, "dest-uri"),
+        ("federation-upstream", {"expires": 1000}, "uri"),
+        ("operator_policy", {"pattern": "(", "definition": {"max-length": 1}}, "'('"),
+        ("vhost-limits", {"max-queues": 5, "max-gadgets": 1}, "max-gadgets"),
+    ],
+)
+def test_any_refused_parameter_can_be_skipped(api, component, value, cause):
+    parameter = {"component": component, "name": "limits", "value": value}
+    document = {"parameters": [parameter], "queues": [{"name": "q"}]}
+    assert cause in api.refusal(400, "POST", "/api/definitions/~", document)
+    assert api.get("/api/queues/~") == []
+    (skipped,) = api.post("/api/definitions/~?skip_unsupported=true", document)["skipped"]
+    assert cause in skipped
+    exported = api.get("/api/definitions/~")
+    assert (names(exported["queues"]), exported.get("parameters", [])) == (["q"], [])
+    assert api.get("/api/vhost-limits/~") == []
+
+
 def test_an_export_leaves_out_what_belongs_to_a_connection(api, channel):
     channel.queue_declare("mine", exclusive=True)
     channel.queue_bind("mine", "amq.topic")
