@@ -11,6 +11,8 @@ DEFAULT_SUBSCRIPTION = "default"
 REPLICATOR_PREFIX = "replicator:"
 # How the names of the queues that MQTT makes begin.
 MQTT_SESSION_PREFIX, MQTT_SHARED_PREFIX = "mqtt-session-", "mqtt-shared-"
+# A session's queue with this argument false takes no transient message while it has no consumer.
+MQTT_QUEUE_QOS0 = "x-mqtt-queue-qos0"
 # Why a connection's node was removed when another connection took its claim.
 TAKEN_OVER = "another connection took its session over"
 # With this annotation a consumer says when, in ms since 1970, a message that it returns is due.

@@ -196,6 +196,6 @@ def _add_limits(plan: Plan, common: _Section) -> None:
         if key in common and (number := common[key].whole(most)):
             plan.settings[name] = number
     plan.differences.append(
-        "A full session drops its oldest message, not the newest, and QoS 0 messages count "
-        "towards its limit. Leave room in mqtt_queue_messages_max."
+        "A full session drops its oldest message, not the newest. Leave room in "
+        "mqtt_queue_messages_max."
     )

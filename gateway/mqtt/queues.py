@@ -15,6 +15,7 @@ from keepwhile.actors.model.patterns import Pattern
 from keepwhile.actors.model.policy import TTL_MS_MAX
 from keepwhile.actors.model.records import Binding, CellWrite, Topic
 from keepwhile.actors.model.vocabulary import (
+    MQTT_QUEUE_QOS0,
     MQTT_SESSION_PREFIX,
     MQTT_SHARED_PREFIX,
     Code,
@@ -166,6 +167,8 @@ def queue_arguments(settings: Settings, expiry_seconds: int | None = None) -> di
     }
     if expiry_seconds is not None and expiry_seconds * 1000 <= TTL_MS_MAX:
         arguments["x-expires"] = expiry_seconds * 1000 or _AT_ONCE_MS
+    if expiry_seconds is not None and not settings.mqtt_queue_qos0:
+        arguments[MQTT_QUEUE_QOS0] = False
     return arguments
 
 

@@ -9,7 +9,13 @@ from keepwhile.actors.model import records
 from keepwhile.actors.model.messages import Messages
 from keepwhile.actors.model.policy import TopicPolicy
 from keepwhile.actors.model.reports import Counts, Event, sample_of
-from keepwhile.actors.model.vocabulary import REPLICATOR_PREFIX, Code, Refused, TopicState
+from keepwhile.actors.model.vocabulary import (
+    MQTT_QUEUE_QOS0,
+    REPLICATOR_PREFIX,
+    Code,
+    Refused,
+    TopicState,
+)
 from keepwhile.store.storage import Damaged
 from keepwhile.store.topic.lifecycle import GATE, NEXT, Transition, Use
 from keepwhile.store.turn import Turn
@@ -54,6 +60,7 @@ class TopicInfo:
         self.policy_version = -1  # Of the broker's policies, when this one was worked out.
         self.has_destination = False  # Whether `migrate-to` names a cluster that is defined.
         self.retains = False
+        self.transients_need_consumer = False
         self.replicators: list[str] = []  # The names of the cursors that the policy asks for.
         self.state = TopicState.ACTIVE
         self.active = True  # Whether that is its state, which admits every use.
@@ -79,6 +86,7 @@ class TopicInfo:
     def set_policy(self, policy: TopicPolicy) -> None:
         self.policy = policy
         self.retains = policy.retains
+        self.transients_need_consumer = self.record.arguments.get(MQTT_QUEUE_QOS0) is False
         clusters = policy.replicate_to if policy.replicate_to and self.record.portable else ()
         self.replicators = [REPLICATOR_PREFIX + cluster for cluster in clusters]
 

@@ -17,6 +17,7 @@ from keepwhile.store.topic.entries import Run
 from keepwhile.store.topic.info import TopicInfo
 
 _OVERFLOW_STEPS_MAX: Final = 64
+_ABSENT: Final = "the subscriber was away, and mqtt_queue_qos0 is off"
 
 # A verdict, and the indexes of the messages that it is for.
 Refusals = list[tuple[Verdict, list[int]]]
@@ -27,7 +28,11 @@ def accept(data: TopicData, run: Run, in_order: bool = False) -> Refusals | None
 
     With `in_order`, no message is taken after one that did not fit.
     """
-    policy = data.info.policy
+    info = data.info
+    if info.transients_need_consumer and not run.messages.persistent and not _is_consumed(data):
+        info.note("dropped", _ABSENT, run.count, run.messages)
+        return None
+    policy = info.policy
     limited = policy.max_length is not None or policy.max_length_bytes is not None
     refuses_excess = limited and policy.overflow != "drop-head"
     refusals = None
@@ -38,6 +43,10 @@ def accept(data: TopicData, run: Run, in_order: bool = False) -> Refusals | None
     if limited:
         drop_heads(data)
     return refusals
+
+
+def _is_consumed(data: TopicData) -> bool:
+    return any(len(subscription.consumers) > 0 for subscription in data.of_users())
 
 
 def _accept_some(data: TopicData, run: Run, refuses_excess: bool, in_order: bool) -> Refusals:

@@ -123,12 +123,22 @@ def test_an_absent_client_keeps_a_bounded_queue_without_qos_0(tuned, topic, clie
     client, publisher = tuned.lasting(client_id), tuned()
     client.subscribe(topic)
     client.disconnect()
-    for payload, qos in ((b"1", 1), (b"2", 1), (b"3", 1), (b"zero", 0), (b"4", 1)):
+    for payload, qos in ((b"1", 1), (b"2", 1), (b"3", 1), *[(b"zero", 0)] * 5, (b"4", 1)):
         publisher.publish(topic, payload, qos)
     client = tuned.lasting(client_id)
-    assert payloads(client.receive_until(b"4")) == [b"3"]
+    assert payloads(client.receive_until(b"4")) == [b"2", b"3"]
     publisher.publish(topic, b"live", 0)
     assert client.receive().payload == b"live"
+
+
+def test_a_qos_0_subscription_gets_nothing_from_while_it_was_away(tuned, topic, client_id):
+    client, publisher = tuned.lasting(client_id), tuned()
+    client.subscribe(f"{topic}/low", options=0)
+    client.subscribe(f"{topic}/high")
+    client.disconnect()
+    publisher.publish(f"{topic}/low", b"missed")
+    publisher.publish(f"{topic}/high", b"kept")
+    assert tuned.lasting(client_id).receive_until(b"kept") == []
 
 
 def test_an_unknown_user_may_be_anonymous_but_a_wrong_password_is_not(tuned, connect):
