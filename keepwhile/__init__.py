@@ -1,3 +1,3 @@
 """Keepwhile, a durable message broker."""
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
