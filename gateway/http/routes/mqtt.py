@@ -19,7 +19,7 @@ from keepwhile.gateway.http.listing import Listing, listed
 from keepwhile.gateway.http.removals import remove
 from keepwhile.gateway.http.table import Answer, Json, Role, route
 from keepwhile.gateway.mqtt import cells, content, names, properties, queues, wire
-from keepwhile.gateway.mqtt.packets import Subscription
+from keepwhile.gateway.mqtt.stored import subscriptions_of
 
 _SHOWN_BYTES = 1000
 
@@ -173,10 +173,7 @@ async def delete_retained(context: Context, vhost: str, query: RetainedFilter) -
 
 
 def _filters(context: Context, queue_id: int) -> list[str]:
-    replica = context.replica
-    own = map(queues.subscription_of, replica.router.bindings_to(queue_id).values())
-    shared = (cells.unpack(each.data, Subscription) for each in replica.memberships_of(queue_id))
-    return sorted(each.filter for each in (*own, *shared) if each is not None)
+    return sorted(each.filter for each in subscriptions_of(context.replica, queue_id))
 
 
 @route("GET", "/api/mqtt/sessions/{vhost}")

@@ -3,12 +3,15 @@
 `Api` also checks every answer in the other tests against it.
 """
 
+import base64
 import re
 from pathlib import Path
 from urllib.parse import quote
 
 import pytest
+from msgspec import msgpack
 
+from keepwhile.gateway.http.moving.parcels import Parcel, Retained, Slip
 from keepwhile.testing import Broker
 from tests.harness.amqp091 import connect_pika
 from tests.harness.http import Api, operations
@@ -17,6 +20,8 @@ DOCS = Path(__file__).parents[3] / "docs"
 TAGS = ("management", "policymaker", "monitoring")
 RIGHTS = {"configure": ".*", "write": ".*", "read": ".*"}
 SHOVEL = {"src-uri": "amqp:///v", "src-queue": "from", "dest-uri": "amqp:///v", "dest-queue": "to"}
+SLIP = Slip("retained")
+PARCEL = Parcel("elsewhere", Retained([]), SLIP)
 BODIES = {
     "ExchangeBody": {"type": "x-delayed-message", "arguments": {"x-delayed-type": "topic"}},
     "PublishBody": {"routing_key": "k", "payload": "m"},
@@ -34,6 +39,9 @@ BODIES = {
     "LimitBody": {"value": 1000},
     "RulesBody": {"rules": ["topic read a/#"]},
     "RetainedBody": {"messages": [{"topic": "a", "payload": "bQ=="}]},
+    "PackBody": {"kind": "retained"},
+    "ParcelBody": {"parcel": base64.b64encode(msgpack.encode(PARCEL)).decode()},
+    "SlipBody": {"slip": base64.b64encode(msgpack.encode(SLIP)).decode()},
     "ValueBody": {"value": 1},
     "NameBody": {"name": "c"},
     "UsersBody": {"users": ["nobody"]},
