@@ -1,28 +1,24 @@
 """Runs the bridges that the tree asks for, in the gateway that has been there longest."""
 
 import asyncio
-import logging
-import time
 from typing import Any, NamedTuple
 
 from keepwhile.actors.link.commands import Delete
 from keepwhile.actors.model.records import Gateway, Topic
 from keepwhile.gateway.bridges import values
 from keepwhile.gateway.bridges.bridge import Bridge, Identity
+from keepwhile.gateway.bridges.runners import Runners, follow
 from keepwhile.gateway.bridges.wanted import OWN_QUEUE_PREFIX, Definition, own_queues, wanted
 from keepwhile.gateway.core.core import Core
-from keepwhile.gateway.core.turns import TICK_MS
-
-log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 1
+# Federation looks at every queue, which must not keep a gateway with many of them busy.
 _PAUSE_SECONDS_MAX = 3
 
 
-class _Running(NamedTuple):
+class _Defined(NamedTuple):
     parameter_id: int  # One that was deleted and made again starts afresh.
     definition: Definition
-    bridge: Bridge
 
 
 class Bridges:
@@ -30,29 +26,28 @@ class Bridges:
 
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._running: dict[Identity, _Running] = {}
+        self._bridges: Runners[Identity, _Defined, Bridge] = Runners()
         self._wanted: dict[Identity, Definition] = {}
         self._kept_queues: set[tuple[str, str]] | None = None
         self._restarts: set[Identity] = set()
-        self._task = core.spawn(self._follow())
+        self._restarts_asked = 0
+        following = follow("bridges", self._version, self._reconcile, _PAUSE_SECONDS_MAX)
+        self._task = core.spawn(following)
         core.methods["bridges"] = self._report
         core.methods["restart_bridge"] = self._restart
         core.methods["is_consumed"] = self._is_consumed
 
     async def stop(self) -> None:
         self._task.cancel()
-        tasks = [each.bridge.task for each in self._running.values()]
-        for task in tasks:
-            task.cancel()
-        if tasks:
+        if tasks := self._bridges.cancel_outdated({}):
             await asyncio.wait(tasks, timeout=_STOP_SECONDS)
 
     async def _report(self, identities: list[list[str]]) -> list[dict[str, Any] | None]:
         async def one(identity: Identity) -> dict[str, Any] | None:
-            running = self._running.get(identity)
-            if running is None or running.parameter_id != self._parameter_id(identity):
+            running = self._bridges.running.get(identity)
+            if running is None or running.definition.parameter_id != self._parameter_id(identity):
                 return None
-            return await running.bridge.report()
+            return await running.runner.report()
 
         return await asyncio.gather(*(one(Identity(*each)) for each in identities))
 
@@ -61,6 +56,7 @@ class Bridges:
 
     def _restart(self, identity: list[str]) -> None:
         self._restarts.add(Identity(*identity))
+        self._restarts_asked += 1
 
     def _is_consumed(self, queue_id: int) -> bool:
         consumers = self._core.services.consumers.by_topic.get(queue_id, {}).values()
@@ -72,51 +68,30 @@ class Bridges:
             oldest is not None and oldest[1].incarnation == self._core.stores.identity.incarnation
         )
 
-    async def _follow(self) -> None:
-        seen = None
-        while True:
-            in_charge, began = self._is_in_charge(), time.thread_time()
-            now = self._core.replica.routing_version if in_charge else None
-            if now != seen or self._restarts:
-                try:
-                    await self._reconcile(in_charge)
-                except Exception:
-                    log.exception("cannot bring the bridges up to date")
-                seen = now
-            # Federation looks at every queue, which must not keep a gateway with many of them busy.
-            spent = time.thread_time() - began
-            await asyncio.sleep(min(max(TICK_MS / 1000, 5 * spent), _PAUSE_SECONDS_MAX))
+    def _version(self) -> tuple[int | None, int]:
+        routing = self._core.replica.routing_version if self._is_in_charge() else None
+        return routing, self._restarts_asked
 
-    async def _reconcile(self, in_charge: bool) -> None:
+    async def _reconcile(self) -> None:
+        in_charge = self._is_in_charge()
         if in_charge:
             self._wanted = await wanted(self._core.replica)
         own = {
-            identity: (self._parameter_id(identity), definition)
+            identity: _Defined(self._parameter_id(identity), definition)
             for identity, definition in (self._wanted.items() if in_charge else ())
         }
         restarts, self._restarts = self._restarts, set()
-        stale = [
-            identity
-            for identity, running in self._running.items()
-            if running[:2] != own.get(identity) or identity in restarts
-        ]
-        tasks = [self._running[identity].bridge.task for identity in stale]
-        for task in tasks:
-            task.cancel()
-        if tasks:
+        kept = {identity: each for identity, each in own.items() if identity not in restarts}
+        if tasks := self._bridges.cancel_outdated(kept):
             await asyncio.wait(tasks)  # Else a successor could overtake the last batch.
-        for identity in stale:
-            del self._running[identity]
-        for identity, (parameter_id, definition) in own.items():
-            if identity not in self._running:
-                bridge = self._start(identity, definition)
-                self._running[identity] = _Running(parameter_id, definition, bridge)
+        self._bridges.start_missing(own, self._start)
         if in_charge:
             await self._delete_unused_queues()
         else:
             self._kept_queues = None
 
-    def _start(self, identity: Identity, definition: Definition) -> Bridge:
+    def _start(self, identity: Identity, defined: _Defined) -> Bridge:
+        definition = defined.definition
         # The client libraries are slow to import, and most brokers have no bridge.
         if isinstance(definition, values.MqttBridge):
             from keepwhile.gateway.bridges.mqtt_bridge import MqttBridge

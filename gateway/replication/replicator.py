@@ -29,7 +29,7 @@ class Replicator(Runner):
     ) -> None:
         where = f"in vhost '{topic.vhost}' to cluster '{cluster}'"
         super().__init__(core, f"copy queue '{topic.name}' {where}")
-        self.access = access
+        self._access = access
         self._make_client = make_client
         self._topic_id = topic_id
         self._topic = topic
@@ -63,7 +63,7 @@ class Replicator(Runner):
         core, topic = self._core, self._topic
         origin, identity = core.settings.cluster_name or "keepwhile", await reading.identity()
         name = f"replicator of '{topic.name}' from cluster '{origin}'"
-        client = dial(self._make_client, self.access, topic, name)
+        client = dial(self._make_client, self._access, topic, name)
         try:
             await self._make_queue(client)
             self._connected()

@@ -4,8 +4,8 @@ import asyncio
 from typing import Any
 
 from keepwhile.actors.model.records import Parameter, Policy, Topic
+from keepwhile.gateway.bridges.runners import Runners, follow
 from keepwhile.gateway.core.core import Core
-from keepwhile.gateway.core.turns import TICK_MS
 from keepwhile.gateway.replication.remote import MakeClient
 from keepwhile.gateway.replication.replicator import Replicator
 
@@ -16,10 +16,12 @@ class Replicators:
     def __init__(self, core: Core, make_client: MakeClient) -> None:
         self._core = core
         self._make_client = make_client
-        self._running: dict[int, dict[str, Replicator]] = {}  # By topic and cluster.
+        # By topic and cluster. A cluster's parameter is the definition.
+        self._running: dict[int, Runners[str, Any, Replicator]] = {}
         self._examined: dict[int, Topic] = {}
         self._rules: object = None  # The policies and clusters under which they were examined.
-        self._task = core.spawn(self._follow())
+        following = follow("replicators", lambda: core.replica.routing_version, self._reconcile)
+        self._task = core.spawn(following)
         core.methods["replicators"] = self._report
 
     async def stop(self) -> None:
@@ -28,15 +30,8 @@ class Replicators:
             self._want(topic_id, None, {})
 
     def _report(self, wanted: dict[str, int]) -> list[dict[str, Any]]:
-        return [each.report() for each in self._running.get(wanted["topic"], {}).values()]
-
-    async def _follow(self) -> None:
-        version = None
-        while True:
-            if version != self._core.replica.routing_version:
-                version = self._core.replica.routing_version
-                await self._reconcile()
-            await asyncio.sleep(TICK_MS / 1000)
+        runners = self._running.get(wanted["topic"])
+        return [each.runner.report() for each in runners.running.values()] if runners else []
 
     async def _reconcile(self) -> None:
         replica = self._core.replica
@@ -62,13 +57,12 @@ class Replicators:
             self._want(topic_id, None, {})
 
     def _want(self, topic_id: int, topic: Topic | None, clusters: dict[str, Any]) -> None:
-        running = self._running.pop(topic_id, {})
-        for name, replicator in list(running.items()):
-            if clusters.get(name) != replicator.access:
-                running.pop(name).task.cancel()
-        for name in clusters.keys() - running.keys():
+        def start(cluster: str, access: Any) -> Replicator:
             assert topic is not None
-            what = (topic_id, topic, name, clusters[name])
-            running[name] = Replicator(self._core, self._make_client, *what)
-        if running:
-            self._running[topic_id] = running
+            return Replicator(self._core, self._make_client, topic_id, topic, cluster, access)
+
+        runners = self._running.pop(topic_id, None) or Runners()
+        runners.cancel_outdated(clusters)  # A successor waits for the exclusive cursor.
+        runners.start_missing(clusters, start)
+        if runners.running:
+            self._running[topic_id] = runners
