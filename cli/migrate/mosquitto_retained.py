@@ -19,40 +19,67 @@ _PORTS = {"mqtt": 1883, "mqtts": 8883}
 # MQTT does not mark the last retained message, so a silence of this length stands for that.
 _QUIET_SECONDS = 1
 _ANSWER_SECONDS = 30
-# Mosquitto drops what exceeds this and its queue limit together.
+# At QoS 1, Mosquitto silently drops what exceeds this and its queue limit together.
 _IN_FLIGHT_MAX = 65535
+_NAMES_PER_REQUEST = 5000
 
 
 class _Reader:
-    def __init__(self, client: paho.Client) -> None:
-        self.messages: dict[str, Json] = {}
-        self.failure: Failure | None = None
-        self.unsubscribed = False
-        self.heard_at = time.monotonic()
+    def __init__(self, client: paho.Client, show: Callable[[int], None]) -> None:
+        self._client = client
+        self._show = show
+        self._messages: dict[str, Json] = {}
+        self._count = 0
+        self._failure: Failure | None = None
+        self._unsubscribed = False
+        self._heard_at = time.monotonic()
         client.on_connect, client.on_subscribe = self._connected, self._subscribed
-        client.on_unsubscribe, client.on_message = self._unsubscribed, self._received
+        client.on_unsubscribe, client.on_message = self._on_unsubscribed, self._received
 
-    def _connected(self, client: paho.Client, _data: Any, _flags: Any, code: Any, _: Any) -> None:
+    def read(self, filters: list[str], qos: int) -> dict[str, Json]:
+        """Returns the retained messages that a subscription to these filters is sent."""
+        client = self._client
+        self._messages, self._unsubscribed, self._heard_at = {}, False, time.monotonic()
+        self._run_until(client.is_connected)
+        client.subscribe([(each, qos) for each in filters])
+        client.unsubscribe(filters)
+        self._run_until(lambda: self._unsubscribed and self._silence() > _QUIET_SECONDS)
+        return self._messages
+
+    def _silence(self) -> float:
+        return time.monotonic() - self._heard_at
+
+    def _run_until(self, is_done: Callable[[], bool]) -> None:
+        while True:
+            status = self._client.loop(0.2)
+            if self._failure is not None:
+                raise self._failure
+            if status != paho.MQTT_ERR_SUCCESS or self._silence() > _ANSWER_SECONDS:
+                text = "Mosquitto hung up or fell silent; nothing was imported"
+                raise Failure(Exit.UNREACHABLE, text)
+            if is_done():
+                return
+            self._count = max(self._count, len(self._messages))
+            self._show(self._count)
+
+    def _connected(self, _client: paho.Client, _data: Any, _flags: Any, code: Any, _: Any) -> None:
         if code.is_failure:
-            self.failure = Failure(Exit.DENIED, f"Mosquitto refused the login of --from: {code}")
-        else:
-            client.subscribe("#", qos=1)
+            self._failure = Failure(Exit.DENIED, f"Mosquitto refused the login of --from: {code}")
 
-    def _subscribed(self, client: paho.Client, _data: Any, _id: int, codes: Any, _: Any) -> None:
-        if codes[0].is_failure:
-            self.failure = Failure(Exit.DENIED, f"Mosquitto refused to subscribe to #: {codes[0]}")
-        else:
-            client.unsubscribe("#")
+    def _subscribed(self, _client: paho.Client, _data: Any, _id: int, codes: Any, _: Any) -> None:
+        for code in codes:
+            if code.is_failure:
+                self._failure = Failure(Exit.DENIED, f"Mosquitto refused a subscription: {code}")
 
-    def _unsubscribed(self, *_: Any) -> None:
-        self.unsubscribed, self.heard_at = True, time.monotonic()
+    def _on_unsubscribed(self, *_: Any) -> None:
+        self._unsubscribed, self._heard_at = True, time.monotonic()
 
     def _received(self, _client: paho.Client, _data: Any, message: paho.MQTTMessage) -> None:
-        self.heard_at = time.monotonic()
+        self._heard_at = time.monotonic()
         if message.retain:
             packed = message.properties.pack() if message.properties else b"\0"  # type: ignore[no-untyped-call]
             properties = packed[VariableByteIntegers.decode(packed)[1] :]  # type: ignore[no-untyped-call]
-            self.messages[message.topic] = {
+            self._messages[message.topic] = {
                 "topic": message.topic,
                 "qos": message.qos,
                 "payload": base64.b64encode(message.payload).decode(),
@@ -65,19 +92,18 @@ def read_retained(
 ) -> list[Json]:
     """Returns them as the HTTP API takes them."""
     client = _connect(url, password, ca_file)
-    reader = _Reader(client)
+    reader = _Reader(client, show)
     try:
-        while True:
-            status = client.loop(0.2)
-            silence = time.monotonic() - reader.heard_at
-            if reader.failure is not None:
-                raise reader.failure
-            if status != paho.MQTT_ERR_SUCCESS or silence > _ANSWER_SECONDS:
-                text = "Mosquitto hung up or fell silent; nothing was imported"
-                raise Failure(Exit.UNREACHABLE, text)
-            if reader.unsubscribed and silence > _QUIET_SECONDS:
-                return list(reader.messages.values())
-            show(len(reader.messages))
+        messages = reader.read(["#"], 1)
+        # QoS 0 needs no room in a queue, so it shows what was dropped. Those are then asked for
+        # by name, to learn their QoS.
+        missing = {
+            name: each for name, each in reader.read(["#"], 0).items() if name not in messages
+        }
+        while found := missing and reader.read(list(missing)[:_NAMES_PER_REQUEST], 1):
+            messages |= found
+            missing = {name: each for name, each in missing.items() if name not in found}
+        return list((messages | missing).values())
     finally:
         client.disconnect()
 

@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 from keepwhile.actors.host.settings import StartupError
 from keepwhile.actors.host.settings_file import load_settings
+from keepwhile.cli.migrate import mosquitto_retained
 from keepwhile.cli.migrate.mosquitto import mosquitto
 from keepwhile.cli.migrate.mosquitto_files import Mistake
 from keepwhile.cli.migrate.mosquitto_plan import make_plan
@@ -145,7 +146,9 @@ def _answers(port):
 
 @pytest.mark.long
 @pytest.mark.skipif(not MOSQUITTO, reason="Mosquitto is not installed")
-def test_retained_messages_come_from_a_running_mosquitto(broker, vhost, tmp_path):
+def test_retained_messages_come_from_a_running_mosquitto(broker, api, vhost, tmp_path, monkeypatch):
+    # Mosquitto then drops some of these, as it otherwise does beyond 66,535.
+    monkeypatch.setattr(mosquitto_retained, "_IN_FLIGHT_MAX", 300)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     conf = write(tmp_path, {"mosquitto.conf": f"listener {port} 127.0.0.1\nallow_anonymous true\n"})
@@ -163,6 +166,9 @@ def test_retained_messages_come_from_a_running_mosquitto(broker, vhost, tmp_path
         moved = migrate(broker, vhost, conf, "--from", f"mqtt://127.0.0.1:{port}", "--json")
         counts = json.loads(moved.stdout)["counts"][-1]
         assert (counts["mosquitto"], counts["keepwhile"]) == (1501, 1501)
+        first = api.get("/api/mqtt/retained/~?limit=1000")
+        rest = api.get(f"/api/mqtt/retained/~?limit=1000&after={first['next']}")
+        assert [row["qos"] for row in first["items"] + rest["items"]] == [1] * 1501
         client = Clients(broker, stack)(user=f"{vhost}:")
         client.subscribe("a.b/+")
         message = client.receive()
