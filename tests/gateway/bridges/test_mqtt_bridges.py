@@ -111,8 +111,13 @@ def connect():
 @pytest.mark.long
 @pytest.mark.parametrize(
     "options",
-    [{}, {"protocol": "mqttv311"}, {"protocol": "mqttv311", "try-private": False}],
-    ids=["5", "3.1.1 as a bridge", "3.1.1 as a client"],
+    [
+        {},
+        {"protocol": "mqttv311"},
+        {"protocol": "mqttv311", "try-private": False},
+        {"protocol": "mqttv31"},
+    ],
+    ids=["5", "3.1.1 as a bridge", "3.1.1 as a client", "3.1"],
 )
 def test_topics_cross_under_their_prefixes_and_never_return(here, mosquitto, connect, options):
     near = connect(here.broker.mqtt_port, f"{here.vhost}:guest")
@@ -159,7 +164,7 @@ def test_nothing_is_lost_when_either_side_goes(make_broker, mosquitto, connect):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("protocol", ["mqttv50", "mqttv311"])
+@pytest.mark.parametrize("protocol", ["mqttv50", "mqttv311", "mqttv31"])
 def test_a_bridge_to_another_keepwhile_does_not_loop(broker, here, there, connect, protocol):
     near, far = (connect(broker.mqtt_port, f"{site.vhost}:guest") for site in (here, there))
     uri = f"mqtt://{there.vhost}%3Aguest:guest@127.0.0.1:{broker.mqtt_port}"
