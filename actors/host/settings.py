@@ -75,6 +75,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     oauth_scope_aliases: tuple[str, ...] = ()
     oauth_user_claims: tuple[str, ...] = ()
     auth_http_url: str = ""
+    auth_http_vhost_url: str = ""
     auth_http_method: Literal["post", "get"] = "post"
     auth_http_scopes: tuple[str, ...] = ()
     identity_ca_file: str = ""

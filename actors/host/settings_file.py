@@ -346,8 +346,11 @@ def _check_identity(settings: Settings, places: Mapping[str, str]) -> None:
     url = getattr(settings, source)
     if url and not settings.oauth_key_file and not is_safe_url(url):
         raise _error(places[source], f"{source} must be an https:// URL, or http:// on localhost")
-    if (url := settings.auth_http_url) and not url.startswith(("http://", "https://")):
-        raise _error(places["auth_http_url"], "auth_http_url must be an http:// or https:// URL")
+    for name in ("auth_http_url", "auth_http_vhost_url"):
+        if (url := getattr(settings, name)) and not url.startswith(("http://", "https://")):
+            raise _error(places[name], f"{name} must be an http:// or https:// URL")
+    if settings.auth_http_vhost_url and not settings.auth_http_url:
+        raise _error(places["auth_http_vhost_url"], "auth_http_vhost_url needs auth_http_url")
     if any("=" not in entry for entry in settings.oauth_scope_aliases):
         problem = 'each of oauth_scope_aliases must look like "ROLE=SCOPE SCOPE"'
         raise _error(places["oauth_scope_aliases"], problem)

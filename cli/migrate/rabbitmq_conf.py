@@ -93,6 +93,7 @@ _MATCHES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "auth_oauth2.scope_prefix": ("oauth_scope_prefix", str),
     "auth_oauth2.additional_scopes_key": ("oauth_scope_claims", str.split),
     "auth_http.user_path": ("auth_http_url", str),
+    "auth_http.vhost_path": ("auth_http_vhost_url", str),
     "auth_http.http_method": ("auth_http_method", _one_of(get="get", post="post")),
     "log.console.level": ("log_level", _level),
     "log.file.level": ("log_level", _level),

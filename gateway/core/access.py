@@ -81,7 +81,7 @@ class Logins:
         self._replica = replica
         self._checks = PasswordChecks(time.monotonic)
         self._read_token: Callable[[bytes], Awaitable[Visitor]] | None = None
-        self._ask_service: Callable[[str, bytes], Awaitable[Visitor]] | None = None
+        self._ask_service: Callable[[str, bytes, str], Awaitable[Visitor]] | None = None
         # Their libraries take long to load, so only a gateway that needs them does.
         if settings.oauth_issuer or settings.oauth_jwks_url or settings.oauth_key_file:
             from keepwhile.gateway.core.identity.tokens import Tokens
@@ -90,7 +90,7 @@ class Logins:
         if settings.auth_http_url:
             from keepwhile.gateway.core.identity.service import LoginService
 
-            self._ask_service = LoginService(settings).check
+            self._ask_service = LoginService(settings, replica).check
 
     def sasl_mechanisms(self, peer: Peer) -> list[str]:
         """Only those that can work: clients pick from the list by their own preference."""
@@ -131,7 +131,7 @@ class Logins:
                     raise
         elif user is None and self._ask_service is not None:
             self._check_address(name, peer)
-            return await self._ask_service(name, password)
+            return await self._ask_service(name, password, peer.host)
         elif not await self._is_password(user, password, peer):
             raise Refused(Code.LOGIN_FAILED, f"login refused for user '{name}'")
         return self._admit(name, peer)

@@ -14,6 +14,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from keepwhile.actors.host.settings import Settings, StartupError
+from keepwhile.actors.model.nodes import Nodes
+from keepwhile.actors.model.records import Node, Vhost
 from keepwhile.actors.model.vocabulary import Code, Refused
 from keepwhile.gateway.core.identity.keys import PublishedKeys
 from keepwhile.gateway.core.identity.provider import Provider
@@ -43,7 +45,11 @@ class MockProvider(BaseHTTPRequestHandler):
 
     def do_POST(self):
         form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
-        if form["username"] == ["slow"]:
+        if self.path == "/vhost":
+            self.server.vhost_forms.append(form)
+            verdicts = {"shut-out": "deny no entry", "puzzling": "perhaps"}
+            self.answer(verdicts.get(form["username"][0], "allow"))
+        elif form["username"] == ["slow"]:
             self.server.asked.set()
             self.server.released.wait(60)
         elif form["username"] == ["odd"]:
@@ -65,6 +71,7 @@ class MockProvider(BaseHTTPRequestHandler):
 def provider():
     with ThreadingHTTPServer(("127.0.0.1", 0), MockProvider) as server:
         server.url, server.keys = f"http://127.0.0.1:{server.server_port}", {"one": KEY}
+        server.vhost_forms = []
         server.asked, server.released = threading.Event(), threading.Event()
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         yield server
@@ -77,6 +84,7 @@ def broker(provider):
     with Broker(
         oauth_issuer=provider.url,
         auth_http_url=f"{provider.url}/user",
+        auth_http_vhost_url=f"{provider.url}/vhost",
         auth_http_scopes=["write:*/*/{username}.*", "read:*/*/{username}.*"],
         login_timeout_seconds=60,
         identify_as_rabbitmq=True,
@@ -194,9 +202,37 @@ def test_a_service_that_fails_admits_nobody(provider, name, method, caplog):
     url = f"{provider.url}/user"
     settings = Settings(auth_http_url=url, auth_http_method=method, login_timeout_seconds=0.4)
     with pytest.raises(Refused) as refusal:
-        asyncio.run(LoginService(settings).check(name, b"hidden"))
+        asyncio.run(LoginService(settings, Nodes()).check(name, b"hidden", "127.0.0.1"))
     assert refusal.value.code is Code.UNAVAILABLE
     assert "identity provider" in caplog.text and "hidden" not in caplog.text
+
+
+@pytest.mark.parametrize("protocol", [*PROTOCOLS, Http])
+def test_the_service_can_shut_a_user_out_of_a_vhost(broker, provider, protocol):
+    provider.vhost_forms.clear()
+    with pytest.raises(Denied), protocol(broker, Login("shut-out", "sé&cret")) as client:
+        client.publish(Letter(b"", "shut-out.news"))
+    form = {"username": ["shut-out"], "vhost": ["/"], "ip": ["127.0.0.1"], "tags": ["management"]}
+    assert form in provider.vhost_forms
+
+
+def test_a_login_holds_only_in_the_vhosts_that_the_service_allowed(provider):
+    urls = {"auth_http_url": f"{provider.url}/user", "auth_http_vhost_url": f"{provider.url}/vhost"}
+    settings, tree = Settings(**urls, login_timeout_seconds=60), Nodes()
+
+    def log_in(name):
+        return asyncio.run(LoginService(settings, tree).check(name, "sé&cret".encode(), "::1"))
+
+    tree.add(Node(1, Vhost("shop")))
+    ann = log_in("ann")
+    assert ann.allows("shop", "configure", "orders") and not ann.rights_in("never-asked")
+    with pytest.raises(Refused) as refusal:
+        log_in("puzzling")
+    assert refusal.value.code is Code.UNAVAILABLE
+    for number in range(2, 52):
+        tree.add(Node(number, Vhost(f"shop-{number}")))
+    with pytest.raises(Refused, match="over 50 vhosts"):
+        log_in("ann")
 
 
 def test_keys_follow_their_provider_and_outlast_it_for_a_day(provider, monkeypatch):
