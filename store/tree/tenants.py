@@ -9,10 +9,7 @@ from keepwhile.store.tree.tree import Tree
 def check_room_for(queue: Topic, tree: Tree) -> None:
     """Call it before a queue is created."""
     most = limits.limit(tree, limits.OF_VHOST, queue.vhost, limits.MAX_QUEUES)
-    if most is None:
-        return
-    inside = tree.dependants.get(tree.id_at("vhost", queue.vhost), ())
-    if len(inside) >= most and sum(tree.get(Topic, each) is not None for each in inside) >= most:
+    if most is not None and tree.queue_count(queue.vhost) >= most:
         why = f'queue limit in vhost "{queue.vhost}" ({most}) is reached'
         raise Refused(Code.LIMIT, f'cannot declare queue "{queue.name}": {why}')
 

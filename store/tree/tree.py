@@ -44,6 +44,11 @@ class Tree(Nodes):
         # The reverse indexes, which make a delete cost only what it removes.
         self.dependants: dict[int, set[int]] = {}
         self.user_counts: dict[int, int] = {}
+        self._queues: dict[str, set[int]] = {}  # By vhost.
+
+    def queue_count(self, vhost: str) -> int:
+        queues = self._queues.get(vhost)
+        return 0 if queues is None else len(queues)
 
     def put(self, node: Node) -> Node | None:
         """Adds a node, or replaces and returns the one with its id."""
@@ -59,6 +64,8 @@ class Tree(Nodes):
 
     def add(self, node: Node) -> None:
         super().add(node)
+        if isinstance(node.record, records.Topic):
+            self._queues.setdefault(node.record.vhost, set()).add(node.id)
         for needed in node.needs:
             dependants = self.dependants.get(needed)
             if dependants is None:
@@ -73,6 +80,11 @@ class Tree(Nodes):
         self._unindex(node)
 
     def _unindex(self, node: Node) -> None:
+        if isinstance(node.record, records.Topic):
+            queues = self._queues[node.record.vhost]
+            queues.discard(node.id)
+            if not queues:
+                del self._queues[node.record.vhost]
         for needed in node.needs:
             dependants = self.dependants.get(needed)
             if dependants is not None:
