@@ -96,7 +96,7 @@ class Backlog:
         consumer.delivered += count
         consumer.byte_credit -= weight
         consumer.outbox.notify(notice)
-        info.tally.delivered += count
+        info.tally.count_deliveries(count)
         if info.turn.tracing:
             tracing.delivered(info, consumer, entry, first, end)
         info.changed()
@@ -200,7 +200,7 @@ class Backlog:
         if annotations:
             cursor.annotate(first, end, annotations)
         if outcome is Outcome.UNSEEN:
-            self.info.tally.delivered -= end - first
+            self.info.tally.unseen += end - first
             for low, high in cursor.returned.gaps(first, end):
                 cursor.seen.remove(low, high)
         else:

@@ -33,6 +33,15 @@ class Tally:
         self.delivered = 0
         self.redelivered = 0
         self.acknowledged = 0
+        self.unseen = 0  # Deliveries that were counted but never reached a client.
+
+    def count_deliveries(self, count: int) -> None:
+        """Unseen ones are set against later ones, as Prometheus takes any fall for a restart."""
+        if self.unseen:
+            counted = min(self.unseen, count)
+            self.unseen -= counted
+            count -= counted
+        self.delivered += count
 
     def add(self, other: "Tally") -> None:
         self.published += other.published

@@ -53,6 +53,9 @@ def check_tree(store):
             inbound.setdefault(node.record.destination, {})[node.id] = node.record
     assert tree.dependants == dependants
     assert tree.user_counts == users
+    homes = [topic.vhost for _, topic in tree.all(records.Topic)]
+    for _, vhost in tree.all(records.Vhost):
+        assert tree.queue_count(vhost.name) == homes.count(vhost.name)
     assert tree.by_path == {node.record.path: node for node in tree.by_id.values()}
     assert router._inbound == inbound
     assert router._sources.keys() == dict(tree.all(records.Exchange)).keys()

@@ -253,3 +253,20 @@ def test_a_replicator_starts_behind_what_was_acknowledged_just_before_its_policy
     gateway.ask(Amend(topic, policy={"replicate-to": ["green"]}))
     rig.run_job("replication")
     assert gateway.peek(topic, "replicator:green") == [b"waiting"]
+
+
+def test_deliveries_that_no_client_saw_count_once_and_the_count_never_falls(gateway):
+    topic = gateway.declare()
+    gateway.publish(topic, [b"m"] * 5)
+    reader = gateway.reader(topic)
+
+    def delivered():
+        return gateway.ask(commands.Describe([topic]))[0].counts.delivered
+
+    gateway.get(reader, 3)
+    gateway.settle(reader, 0, 3, Outcome.UNSEEN)
+    assert delivered() == 3
+    gateway.get(reader, 2)
+    assert delivered() == 3
+    gateway.get(reader, 3)
+    assert delivered() == 5
