@@ -70,9 +70,16 @@ _GATEWAYS = [
             )
         ),
     ),
-    # RabbitMQ's alert rules use these older names.
+    # RabbitMQ's alert rules and its earlier dashboards use these older names.
     *_columns(
         _traffic,
+        ("channel_messages_published_total", "received", "Messages from publishers"),
+        ("channel_messages_confirmed_total", "confirmed", "Confirmed on AMQP 0-9-1 channels"),
+        ("channel_messages_delivered_total", "delivered_auto_ack", "Deliveries needing no ack"),
+        ("channel_messages_delivered_ack_total", "delivered_manual_ack", "Deliveries needing one"),
+        ("channel_get_total", "got_auto_ack", "basic.get needing no ack"),
+        ("channel_get_ack_total", "got_manual_ack", "basic.get needing one"),
+        ("channel_get_empty_total", "got_nothing", "basic.get that found nothing"),
         ("channel_messages_unroutable_returned_total", "returned", "Unroutable and mandatory"),
         ("channel_messages_unroutable_dropped_total", "dropped", "Unroutable and not mandatory"),
     ),
@@ -83,6 +90,8 @@ _STORES = [
         ("global_messages_delivered_total", "counts.delivered", "Deliveries"),
         ("global_messages_redelivered_total", "counts.redelivered", "Those after the first"),
         ("global_messages_acknowledged_total", "counts.acknowledged", "Acknowledgements"),
+        ("channel_messages_redelivered_total", "counts.redelivered", "Deliveries after the first"),
+        ("channel_messages_acked_total", "counts.acknowledged", "Acknowledgements"),
     ),
     Column("rabbitmq_queues", "Queues", lambda s: sum(s.states.values()) - s.states["DELETING"]),
 ]

@@ -71,6 +71,14 @@ def test_totals_count_what_clients_did(broker, vhost):
         "global_messages_delivered_consume_manual_ack_total": 0,
         "global_messages_delivered_total": 7,
         "global_messages_get_empty_total": 1,
+        "channel_messages_published_total": 10,
+        "channel_messages_confirmed_total": 9,
+        "channel_messages_delivered_total": 4,
+        "channel_messages_delivered_ack_total": 0,
+        "channel_messages_redelivered_total": 0,
+        "channel_get_total": 1,
+        "channel_get_ack_total": 2,
+        "channel_get_empty_total": 1,
         "queues_declared_total": 2,
         "queues_created_total": 1,
         "queues_deleted_total": 1,
@@ -86,6 +94,9 @@ def test_totals_count_what_clients_did(broker, vhost):
 
     eventually(lambda: growth()["connections_closed_total"])
     assert growth() == expected
+    now = Scrape(broker, "/metrics")
+    acknowledged = now("rabbitmq_global_messages_acknowledged_total")
+    assert now("rabbitmq_channel_messages_acked_total") == acknowledged >= 2
 
 
 def test_each_queue_exchange_and_connection_has_its_own_series(broker, vhost, channel):
