@@ -37,6 +37,8 @@ _WINDOW_BYTES_MAX: Final = 4 * 1024 * 1024
 # Only a few large messages would fit, and their consumer would fall behind its publisher.
 _LARGE_MESSAGE_BYTES: Final = 256 * 1024
 _WINDOW_BYTES_MAX_IF_LARGE: Final = 16 * 1024 * 1024
+# A socket's own buffer hides that its client has stopped reading, so busy consumers share this.
+_ALL_WINDOWS_BYTES_MAX: Final = 32 * 1024 * 1024
 _TIMEOUT_CHECK_MS_MAX: Final = 5000
 
 
@@ -78,6 +80,19 @@ class ConsumerTable:
         self.by_topic: dict[int, dict[int, Consumer]] = {}
         self.by_connection: dict[int, dict[int, Consumer]] = {}
         self.over_budget: dict[Consumer, None] = {}  # Those whose deliveries wait for the budget.
+        # The consumers that have used up credit in this second, and how many did in the one before.
+        self._second = 0
+        self._busy: set[int] = set()
+        self._busy_before = 0
+
+    def window_share(self, number: int) -> int:
+        """Counts a consumer as busy, and returns the largest window that it may have now."""
+        second = self.turns.awake_ms // 1000
+        if second != self._second:
+            self._busy_before = len(self._busy) if second == self._second + 1 else 0
+            self._second, self._busy = second, set()
+        self._busy.add(number)
+        return _ALL_WINDOWS_BYTES_MAX // max(len(self._busy), self._busy_before)
 
     @property
     def now_ms(self) -> int:
@@ -375,9 +390,12 @@ class Consumer:
     def grant_bytes(self) -> None:
         if self._bytes_spent * 2 < self._window or self._is_backed_up():
             return
-        growth = self._window if self._window < self._window_max else 0
-        self._window += growth
-        granted, self._bytes_spent = self._bytes_spent + growth, 0
+        share = self._table.window_share(self.reader.number)
+        window = max(min(2 * self._window, self._window_max, share), _WINDOW_BYTES_MIN)
+        # A window shrinks by granting less than was spent.
+        granted = max(self._bytes_spent + window - self._window, 0)
+        self._window += granted - self._bytes_spent
+        self._bytes_spent = 0
         self.send_flow(granted)
 
     def send_flow(self, granted: int = 0) -> None:

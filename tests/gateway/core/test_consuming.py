@@ -61,3 +61,24 @@ async def test_a_consumer_times_out_but_not_for_a_stall_of_the_gateway(gateway):
     assert inbox.events == [b"m"]
     await asyncio.sleep(2.5)
     assert inbox.events == [b"m", Code.TIMEOUT]
+
+
+@with_gateway
+async def test_busy_consumers_share_their_byte_credit_and_a_lone_one_gets_it_back(gateway):
+    session, inboxes, consumers = gateway.session(), [Inbox() for _ in range(64)], []
+    for number, inbox in enumerate(inboxes):
+        await gateway.declare(f"q{number}")
+        await session.topology.bind("amq.fanout", f"q{number}")
+        consumers.append(await session.consume(f"q{number}", inbox))
+        consumers[-1].start()
+
+    async def send(exchange):
+        for _ in range(30):
+            await session.publish(messages([bytes(100_000)], key="q0", exchange=exchange))
+        await asyncio.sleep(3)
+
+    await send("amq.fanout")
+    assert {len(inbox.events) for inbox in inboxes} == {30}
+    assert sum(consumer._window for consumer in consumers) <= 32 << 20
+    await send("")
+    assert len(inboxes[0].events) == 60 and consumers[0]._window > 1 << 20
