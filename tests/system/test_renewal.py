@@ -135,7 +135,9 @@ def test_up_tells_systemd_and_stops_only_for_the_hangup_of_its_terminal(shell):
         shell.environ["NOTIFY_SOCKET"] = str(shell.place.data_dir.with_name("notify"))
         systemd.bind(shell.environ["NOTIFY_SOCKET"])
         systemd.settimeout(60)
-        up = shell.start("setsid", "--ctty", "keepwhile", "up", stdin=theirs)
+        # Under nohup the broker would inherit that a hangup is to be ignored.
+        on_terminal = ("env", "--default-signal=HUP", "setsid", "--ctty")
+        up = shell.start(*on_terminal, "keepwhile", "up", stdin=theirs)
         os.close(theirs)
         assert systemd.recv(100) == b"READY=1"
         up.send_signal(signal.SIGHUP)

@@ -4,7 +4,6 @@ import socket
 import stat
 import subprocess
 import sys
-from contextlib import closing
 
 import pytest
 import zmq
@@ -148,8 +147,10 @@ def test_without_curve_the_port_stays_on_loopback(tmp_path, caplog):
     wide.bind(("0.0.0.0", 0))
     port = wide.getsockname()[1]
     settings = Settings(data_dir=str(tmp_path), host="0.0.0.0", zmq_port=port)
-    with closing(keep_on_loopback(settings, wide)) as kept:
-        assert kept.getsockname() == ("127.0.0.1", port)
+    kept = keep_on_loopback(settings, wide)
+    assert kept.getsockname() == ("127.0.0.1", port)
+    # This process holds the port's lock until it ends, so no other test may be given the port.
+    kept.detach()
     assert wide.fileno() == -1
     assert "needs curve_key_file" in caplog.text
 
