@@ -85,7 +85,7 @@ def stores(api: Api) -> None:
 
 @click.group(cls=Subject)
 def clusters() -> None:
-    """Manage the remote clusters that topics replicate to."""
+    """Manage the remote clusters that queues replicate to."""
 
 
 @clusters.command("list")

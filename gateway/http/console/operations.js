@@ -111,7 +111,7 @@ export class Operations {
       input("to"),
       "Leave it empty for the one with the fewest bundles.",
     );
-    const text = "It moves to another store, with the other topics of its bundle.";
+    const text = "It moves to another store, with the other queues of its bundle.";
     this.#ask("Transfer", this.name, text, fields, async (body) => {
       return `It is moving to ${(await this.#post("transfer", body)).to}.`;
     });
@@ -169,7 +169,7 @@ export class Operations {
   }
 
   delete() {
-    askToDelete(this.view, `topic ${this.name}`, this.topic, {
+    askToDelete(this.view, `queue ${this.name}`, this.topic, {
       fields: checkbox("force", "Even if it is in use"),
       afterwards: () => this.view.go("topics"),
     });
@@ -180,7 +180,7 @@ export class Operations {
     const own = await get(names).catch((error) => toast(error.message, "bad"));
     if (!own) return;
     const fields = field("Policy", jsonInput("policy", '{"message-ttl": 60000}', jsonText(own)));
-    const text = "It overrides the topic's arguments and any policy that matches its name.";
+    const text = "It overrides the queue's arguments and any policy that matches its name.";
     this.#ask("Save", `the policy of ${this.name}`, text, fields, async ({ policy }) => {
       await send("PUT", names, jsonObject(policy, "The policy"));
       return "The policy is in force.";

@@ -26,7 +26,7 @@ const under = (draw, list) => [draw.name, { draw, under: list }];
 
 export const PAGES = new Map([
   page(overview, "Overview", "M2 11h3l2.5-7 4 12 2.5-7h4"),
-  page(topics, "Topics", "M3 5h14M3 10h14M3 15h9"),
+  page(topics, "Queues", "M3 5h14M3 10h14M3 15h9"),
   under(topic, "topics"),
   page(exchanges, "Exchanges", "M3 7h13l-3-3M17 13H4l3 3"),
   under(exchange, "exchanges"),

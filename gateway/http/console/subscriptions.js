@@ -50,7 +50,7 @@ function seek(view, what, names) {
     fields: [
       explained(
         "Delivery goes on from there. All before it counts as acknowledged, " +
-          "and is lost unless the topic or another subscription keeps it.",
+          "and is lost unless the queue or another subscription keeps it.",
       ),
       placeField(),
     ],
@@ -84,7 +84,7 @@ function skip(view, what, names, { ready }) {
 function fateOfBacklog(topic, subscription) {
   const backlog = format.counted(subscription.ready + subscription.unacknowledged, "message");
   const isLast = topic.subscriptions.filter((each) => each.durable).length === 1;
-  if (topic.type === "stream" || isLast) return `Its backlog of ${backlog} stays in the topic.`;
+  if (topic.type === "stream" || isLast) return `Its backlog of ${backlog} stays in the queue.`;
   return `Its backlog of ${backlog} is lost, except for what retention or another subscription keeps.`;
 }
 

@@ -26,8 +26,8 @@ def test_logging_in_and_out_with_few_rights(browser, api):
     expect(page.get_by_role("alert")).to_be_visible()
     console.log_in(user, "pä:ss")
     expect(page.get_by_label("Virtual host")).to_have_value(api.vhost)
-    expect(console.card("Topics")).to_contain_text("No topics yet")
-    expect(page.locator(".tile", has_text="Topics").locator("strong")).to_have_text("0")
+    expect(console.card("Queues")).to_contain_text("No queues yet")
+    expect(page.locator(".tile", has_text="Queues").locator("strong")).to_have_text("0")
     expect(page.get_by_text(re.compile("^(Jobs|Processes)$"))).to_have_count(0)
     expect(page.get_by_role("alert")).to_have_count(0)
 
@@ -58,7 +58,7 @@ def test_the_overview_is_live(console, api):
     expect(console.card("Processes")).to_contain_text(re.compile("gateway-1.*scheduler-0.*store-0"))
     api.publish("q", *"abcdefg")
     expect(console.card("Messages a second")).to_contain_text(re.compile(r"In(0\.)?[1-9]"))
-    expect(console.card("Topics")).to_contain_text("qACTIVE7")
+    expect(console.card("Queues")).to_contain_text("qACTIVE7")
     expect(console.card("Backlog").locator("path.line")).to_have_count(2)
 
 
@@ -76,8 +76,8 @@ def test_html_in_names_and_bodies_stays_text_on_every_page(console, api):
         console.open("connections", filter="markup")
         expect(console.card("All connections").locator("tbody tr")).to_have_count(1)
         for page, cards in {
-            "overview": ["Topics", "Did not arrive"],
-            "topics": ["All topics"],
+            "overview": ["Queues", "Did not arrive"],
+            "topics": ["All queues"],
             "exchanges": ["All exchanges"],
             "exchange": ["Bindings"],
             "delayed": ["Soonest first"],
@@ -139,7 +139,7 @@ def test_publishing_and_browsing_consume_nothing(console, api):
 
 def test_a_topic_is_operated(console, api):
     console.open("topics")
-    console.press("New topic")
+    console.press("New queue")
     console.page.get_by_label("Type").select_option("log")
     console.confirm(name="log")
     console.press("Subscribe")
@@ -233,11 +233,11 @@ def test_very_many_topics_come_a_page_at_a_time(browser, make_broker):
     console.log_in("guest", "guest")
     page.get_by_role("navigation").wait_for()
     for name, parameters, card, text, rows in [
-        ("overview", {}, "Topics", "First by name", None),
-        ("topics", {}, "All topics", "of 50,000", 50),
-        ("topics", {"page": 1000}, "All topics", "q49999", 50),
-        ("topics", {"sort": "messages", "falling": 1}, "All topics", "q31415", 50),
-        ("topics", {"filter": "q2718"}, "All topics", "q27189", 10),
+        ("overview", {}, "Queues", "First by name", None),
+        ("topics", {}, "All queues", "of 50,000", 50),
+        ("topics", {"page": 1000}, "All queues", "q49999", 50),
+        ("topics", {"sort": "messages", "falling": 1}, "All queues", "q31415", 50),
+        ("topics", {"filter": "q2718"}, "All queues", "q27189", 10),
         ("exchange", {"name": "amq.direct"}, "Bindings", "of 50,000", 50),
         ("routing", {}, "Bindings", "q00000", None),
     ]:

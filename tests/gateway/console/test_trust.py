@@ -75,9 +75,9 @@ def test_previews_and_answers_are_true(console, api):
     api.publish("q", *"abc")
     api.post("/api/topics/~/q/subscriptions/audit/skip", {"count": 1})
     console.open("topics")
-    console.press("New topic")
+    console.press("New queue")
     console.refused("taken by another topic of type stream", name="s")
-    console.press("New topic")
+    console.press("New queue")
     console.refused("must not begin or end with a space", name=" ")
 
     console.open("topic", name="q")
@@ -96,7 +96,7 @@ def test_previews_and_answers_are_true(console, api):
     api.delete("/api/topics/~/q/subscriptions/audit")
     expect(console.card("Subscriptions")).not_to_contain_text("audit")
     console.press("Remove")
-    expect(console.dialog).to_contain_text("3 messages stays in the topic")
+    expect(console.dialog).to_contain_text("3 messages stays in the queue")
     expect(console.dialog).to_contain_text("creates it again")
     console.confirm()
     assert [each["payload"] for each in api.take("q")] == ["a", "b", "c"]

@@ -69,7 +69,7 @@ export function exchanges(view) {
   return [
     heading(
       "Exchanges",
-      "They route each message to topics.",
+      "They route each message to queues.",
       view.mayAny("configure") && button("New exchange", () => askToCreate(view), "primary"),
     ),
     card("All exchanges", list.element, filter),

@@ -48,7 +48,7 @@ export function jobs(view) {
     job.last_error && h("span.badge.bad", {}, job.last_error),
   ];
   return [
-    heading("Jobs", "The scheduler's housekeeping, which touches ACTIVE topics only."),
+    heading("Jobs", "The scheduler's housekeeping, which touches ACTIVE queues only."),
     listed("Jobs", "jobs", [
       { title: "Job", cell: (job) => described(job.name, job.description) },
       { title: "Every", numeric: true, cell: (job) => `${job.interval_seconds} s` },
@@ -80,7 +80,7 @@ export function jobs(view) {
         title: "Store",
         cell: (store) => [h("span.name", {}, store.name), " ", store.tree && badge("has the tree")],
       },
-      numbers("Topics", (store) => store.topics),
+      numbers("Queues", (store) => store.topics),
       numbers("Bundles", (store) => store.bundles),
       numbers("Term", (store) => store.term),
     ]),

@@ -33,7 +33,7 @@ function tiles() {
       format.count(backlog.messages),
       `${format.count(backlog.messages_unacknowledged)} unacknowledged`,
     ),
-    tile("Topics", format.count(totals.queues), states.join(", ") || "all active"),
+    tile("Queues", format.count(totals.queues), states.join(", ") || "all active"),
     tile(
       "Connections",
       format.count(totals.connections),
@@ -63,10 +63,10 @@ function backlogs(view) {
       numbers("Messages", (row) => row.messages),
       numbers("In/s", (row) => row.message_stats.publish_details.rate, null, format.rate),
     ];
-    patch(body, table(columns, rows, "No topics yet. Declare a queue from any client."));
+    patch(body, table(columns, rows, "No queues yet. Declare one from any client."));
   });
   return card(
-    "Topics",
+    "Queues",
     body,
     h("a", { href: view.link("topics", { sort: "messages", falling: 1 }) }, "All by backlog"),
   );

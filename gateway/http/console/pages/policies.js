@@ -93,7 +93,7 @@ async function editDefaults(view) {
   const own = await get(["default-policy"]).catch((error) => toast(error.message, "bad"));
   if (!own) return;
   ask(view, {
-    title: "Defaults for the topics of all vhosts",
+    title: "Defaults for the queues of all vhosts",
     verb: "Save",
     fields: [h("p.muted", {}, "They override the setting default_policy."), definitionField(own)],
     async submit({ definition }) {

@@ -75,7 +75,7 @@ function subscriptionTable(view, row) {
   const unshown = all.length - SUBSCRIPTIONS_SHOWN;
   const nothing = row.subscriptions
     ? "No subscriptions."
-    : `Unavailable while the topic is ${row.state}.`;
+    : `Unavailable while the queue is ${row.state}.`;
   return [
     table(columns, all.slice(0, SUBSCRIPTIONS_SHOWN), nothing),
     unshown > 0 && h("footer", {}, muted(`${format.count(unshown)} more are not shown.`)),

@@ -18,7 +18,7 @@ import {
 function askToCreate(view) {
   const types = [["", "the vhost's usual queue"], "classic", "quorum", "stream", "log"];
   ask(view, {
-    title: "New topic",
+    title: "New queue",
     verb: "Create",
     fields: [
       field("Name", input("name", { required: true })),
@@ -34,7 +34,7 @@ function askToCreate(view) {
       };
       await create("topic", ["topics", view.vhost, name], body);
       view.go("topic", { name });
-      return `Topic ${name} was created.`;
+      return `Queue ${name} was created.`;
     },
   });
 }
@@ -64,7 +64,7 @@ export function topics(view) {
     rates("In/s", "publish"),
     rates("Out/s", "deliver_get"),
   ];
-  const list = pagedList(view, ["topics", view.vhost], columns, "No such topics.", {
+  const list = pagedList(view, ["topics", view.vhost], columns, "No such queues.", {
     name: "filter",
     state: "state",
   });
@@ -78,10 +78,10 @@ export function topics(view) {
   );
   return [
     heading(
-      "Topics",
+      "Queues",
       "Every queue, stream and MQTT session.",
-      view.mayAny("configure") && button("New topic", () => askToCreate(view), "primary"),
+      view.mayAny("configure") && button("New queue", () => askToCreate(view), "primary"),
     ),
-    card("All topics", list.element, actions(filter, states)),
+    card("All queues", list.element, actions(filter, states)),
   ];
 }

@@ -71,7 +71,7 @@ export function vhosts(view) {
   return [
     heading(
       "Virtual hosts",
-      "Each has its own topics, exchanges and permissions.",
+      "Each has its own queues, exchanges and permissions.",
       button("New vhost", () => askToCreate(view), "primary"),
     ),
     card("All vhosts", list.element, filter),
